@@ -29,6 +29,7 @@ class Bytes {
 
 void bind_crc32c(py::module_ module);
 void bind_guard(py::module_ module);
+void bind_guard_calls(py::module_ module);
 void bind_host(py::module_ module);
 
 }  // namespace commcheck

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from commcheck._guard import findings, tally
 from commcheck._guard.descriptions import describe
-from commcheck._guard.journal import Journal, Kind
+from commcheck._guard.journal import Journal, Kind, record
 from commcheck._guard.layouts import GLOO, Spec
 from commcheck._guard.sites import Site
+from commcheck._native.guard import State
 
 RANKS = (0, 1, 2, 3)
 SITE = Site("train.py:1", 0, False, False)
@@ -30,7 +31,8 @@ def all_to_all(rank, sent, received):
     splits = (tuple(sent), tuple(received))
     description = describe("all_to_all_single", GLOO, RANKS, rank, None, None, *specs, splits)
     journal = Journal()
-    return journal.add(journal.stream("world", Kind.COLLECTIVES, RANKS), description, SITE)
+    stream = journal.stream("world", Kind.COLLECTIVES, RANKS)
+    return journal.add(stream.subject(description, SITE), 0, State.PENDING)
 
 
 @given(
@@ -48,7 +50,7 @@ def test_hashes_and_records_agree_on_split_sizes(sent, wrong, arrivals):
     *early, last = [judge.add(r, [tally.Share(entries[r].mark, 1, len(RANKS))]) for r in arrivals]
     assert not any(early) and judge.is_idle()
     outcomes = {rank: told[0][0] for rank, told in last.items()}
-    verdict = findings.judge(Kind.COLLECTIVES, "", {r: e.record() for r, e in entries.items()})
+    verdict = findings.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
     if wrong:
         assert outcomes == {arrivals[-1]: tally.DIFFERS}
         assert set(verdict.ranks) <= set(wrong)

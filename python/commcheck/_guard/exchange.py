@@ -19,9 +19,10 @@ from commcheck._agreement.store import Connection, StoreLost
 from commcheck._errors import CommCheckError
 from commcheck._guard import tally
 from commcheck._guard.greeting import Acquaintance, Interrupted, greet
-from commcheck._guard.journal import Entry, Kind
+from commcheck._guard.journal import Kind
 from commcheck._guard.modes import modes
 from commcheck._native import guard as native
+from commcheck._native.guard import Entry
 
 if TYPE_CHECKING:
     from commcheck._agreement.watcher import Watcher
@@ -63,15 +64,15 @@ class Exchange:
                     self._early.append(entry)
                     return False
             return self.post(entry)
-        findings = ledger.post(entry.mark)
-        if not findings:
-            return False
+        return self.react(entry, ledger.post(entry.mark))
+
+    def react(self, entry: Entry, findings: int) -> bool:
         if findings & native.HOST_COMPLETE and self._watcher.rank in entry.ranks:
             self._outbox.append(entry)
             if modes.strict:
                 self._due.set()
         if findings & native.CROSSED:
-            self._suspect(entry.mark[0], tally.CROSSED)
+            self._suspect(entry.key, tally.CROSSED)
         return bool(findings & native.DIFFERS)
 
     def agreed(self, entry: Entry, seconds: float = 0.0) -> bool:
@@ -137,7 +138,7 @@ class Exchange:
             while self._early:
                 entry = self._early.popleft()
                 if self.post(entry):
-                    self._suspect(entry.mark[0], tally.DIFFERS)
+                    self._suspect(entry.key, tally.DIFFERS)
         except (CommCheckError, Interrupted) as error:
             _log.debug("commcheck: the guards have not met: %s", error)
         finally:
@@ -155,7 +156,7 @@ class Exchange:
         for _ in range(len(self._outbox)):
             entry = self._outbox.popleft()
             ledger, present = self._ledgers[tuple(entry.ranks)]
-            if mark := ledger.sum(entry.mark[0]):
+            if mark := ledger.sum(entry.key):
                 self._awaited[mark[0]] = ledger
                 # Ranks that disagree on a new group's members must still meet one judge.
                 judge = 0 if entry.stream.kind is Kind.NEW_GROUPS else entry.ranks[0]

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from commcheck._agreement.verdict import Verdict, unpack_verdict
 from commcheck._errors import CommCheckError
-from commcheck._guard.journal import Entry, Stream
+from commcheck._guard.journal import Stream
 from commcheck._guard.modes import modes
 from commcheck._native import guard as native
+from commcheck._native.guard import Entry
+from commcheck._torch_kernels import forget_routes
 
 # For the main thread to come to a collective and raise.
 _GRACE = 3.0
@@ -60,6 +62,7 @@ class Faults:
             if entry:
                 entry.fault, entry.settled = fault, True
             self.latest = fault
+        forget_routes()  # they do not look for faults
         if modes.unmodified:
             fail_at_exit()
 

@@ -9,7 +9,8 @@ from typing import Any
 from commcheck._agreement import inquiry
 from commcheck._agreement.process import DEAD
 from commcheck._agreement.verdict import Verdict
-from commcheck._guard.journal import Entry, State
+from commcheck._guard.journal import title
+from commcheck._native.guard import Entry, State
 from commcheck._wording import group_ranks, message, table
 
 
@@ -59,7 +60,7 @@ class Hearing:
         present = self.records.get(entry.number, {})
         roll = {rank: record["site"] for rank, record in present.items()}
         waited = time.monotonic() - entry.started
-        return inquiry.write_report(entry.title, 0, waited, roll, gone, sightings, {})
+        return inquiry.write_report(title(entry), 0, waited, roll, gone, sightings, {})
 
     def with_history(self, verdict: Verdict) -> Verdict:
         stories = {r: "\nafter ".join(reversed(a["recent"])) for r, a in self.accounts.items()}

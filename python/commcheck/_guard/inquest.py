@@ -18,7 +18,8 @@ from commcheck._agreement.verdict import MISMATCH, MISSING, Verdict
 from commcheck._guard import findings
 from commcheck._guard.faults import Fault, Faults, unpack_fault
 from commcheck._guard.hearing import Hearing
-from commcheck._guard.journal import Entry, Journal, Kind, State
+from commcheck._guard.journal import Journal, Kind, record, title
+from commcheck._native.guard import Entry, State
 from commcheck._wording import message
 
 if TYPE_CHECKING:
@@ -65,16 +66,18 @@ class Inquest:
 
     def suspect(self, entry: Entry) -> None:
         """Looks into a call whose marks differ. One rank does so for all, if it can."""
-        if self._exchange.run and not self.claim(f"{entry.mark[0]}/inquest", 0)[0]:
+        if self._exchange.run and not self.claim(f"{entry.key}/inquest", 0)[0]:
             give_up = time.monotonic() + self._patience_for(entry) + 2 * inquiry.PATIENCE
             while time.monotonic() < give_up and not self._is_judged(entry):
                 time.sleep(0.005)
         if self._is_judged(entry):
             return
         if self._watcher.link.lost and not entry.description.flaw:
-            headline = f"{entry.title}: the ranks on the host of rank {self._watcher.rank} disagree"
+            headline = (
+                f"{title(entry)}: the ranks on the host of rank {self._watcher.rank} disagree"
+            )
             own = (
-                f"  rank {self._watcher.rank}  {findings.show(entry.record())} at {entry.site.text}"
+                f"  rank {self._watcher.rank}  {findings.show(record(entry))} at {entry.site.text}"
             )
             lines = [
                 own,
@@ -94,7 +97,7 @@ class Inquest:
         if entry.state is State.CUT_OFF and self._watcher.link.lost:
             lost, watcher = self._watcher.link.lost, self._watcher
             self._announce(
-                entry, inquiry.report_store_loss(entry.title, watcher, entry.ranks, lost), ()
+                entry, inquiry.report_store_loss(title(entry), watcher, entry.ranks, lost), ()
             )
         elif entry.held and entry.stream.kind is Kind.MESSAGES and self._is_loose(hearing, absent):
             entry.stream.may_hold = False
@@ -131,12 +134,11 @@ class Inquest:
 
     def _find_disagreement(self, hearing: Hearing) -> bool:
         stream, rank = hearing.entry.stream, self._watcher.rank
-        own = self._journal.entries(stream)
         for number, records in sorted(hearing.records.items()):
-            entry = own.get(number)
+            entry = self._journal.find(stream.base + number)
             if entry is None or entry.fault:
                 continue
-            if findings.judge(stream.kind, stream.where, {**records, rank: entry.record()}):
+            if findings.judge(stream.kind, stream.where, {**records, rank: record(entry)}):
                 return self._conclude(entry)
         return False
 
@@ -163,7 +165,7 @@ class Inquest:
     ) -> None:
         own = fault = Fault(verdict, entry.stream.name, entry.number, usable)
         if self._exchange.run:  # the first proposal stands, so that all ranks raise the same
-            key = f"guard/{self._exchange.run}/{entry.mark[0]}/fault"
+            key = f"guard/{self._exchange.run}/{entry.key}/fault"
             with contextlib.suppress(StoreLost):
                 line = self._watcher.link.run(
                     lambda store: store.propose(key, seal(own.pack(), key))
@@ -202,7 +204,7 @@ class Inquest:
 
     def _adopt(self, fault: Fault) -> None:
         if stream := self._journal.streams.get(fault.stream):
-            self._faults.note(fault, stream, self._journal.entries(stream).get(fault.number))
+            self._faults.note(fault, stream, self._journal.find(stream.base + fault.number))
 
     def _concerns(self, fault: Fault, entry: Entry) -> bool:
         """Whether another rank's fault explains this call. That rank may have left over it."""

@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from commcheck import _hooks, _torch, _torch_dispatch
+from commcheck import _hooks, _torch, _torch_dispatch, _torch_kernels
 from commcheck._agreement.store import GRACE
 from commcheck._agreement.world import current_world
 from commcheck._guard.groups import SIMULATED_BACKENDS
-from commcheck._guard.passage import Launch, nan_finder, pass_through
+from commcheck._guard.messages import pass_message
+from commcheck._guard.passage import nan_finder, plan
 from commcheck._guard.rank_guard import RankGuard
-from commcheck._guard.sites import locate
-from commcheck._torch_dispatch import Dispatched, plain_get_future, plain_wait
+from commcheck._guard.sites import is_users, locate
+from commcheck._torch_dispatch import plain_get_future, plain_wait
+from commcheck._torch_kernels import Launch, Plan, forget_routes
+from commcheck._torch_operators import Dispatched
 
 if TYPE_CHECKING:
     from torch.distributed import Work
@@ -39,11 +42,13 @@ def start() -> None:
         if not _started:
             _started = True
             _intercept()
+    forget_routes()  # the modes may have changed
     _follow_default_group()
 
 
 def _intercept() -> None:
-    if unchecked := _torch_dispatch.intercept_collectives(_on_collective):
+    handlers = _torch_kernels.Handlers(_plan, _on_message, is_users)
+    if unchecked := _torch_kernels.intercept_collectives(handlers):
         _log.warning(
             "commcheck guard: these operators of torch %s are unknown to it and go unchecked: %s",
             *(torch.__version__, ", ".join(unchecked)),
@@ -82,6 +87,7 @@ def _close() -> None:
     global _guard, _retired
     if (guard := _guard) is not None:
         _retired, _guard = guard, None
+        forget_routes()
         guard.close()
 
 
@@ -89,13 +95,18 @@ def _after_fork() -> None:
     global _guard, _retired, _lock
     _inherited.append((_guard, _retired))
     _guard, _retired, _lock = None, None, threading.RLock()
+    forget_routes()
 
 
-def _on_collective(call: Dispatched, launch: Launch) -> None:
+def _plan(call: Dispatched) -> Plan | None:
+    return None if (guard := _guard) is None else plan(guard, call, locate(2))
+
+
+def _on_message(call: Dispatched, launch: Launch) -> None:
     if (guard := _guard) is None:
         launch()
     else:
-        pass_through(guard, call, launch, locate(2))
+        pass_message(guard, call, launch, locate(2))
 
 
 def _on_new_group(
@@ -107,7 +118,9 @@ def _on_new_group(
 
 
 def _wait(work: Work, *limit: Any, **named: Any) -> bool:
-    followed = guard.works.followed.get(id(work)) if (guard := _guard) else None
+    if (guard := _guard) and not (limit or named) and guard.works.finishes_at_once(work):
+        return True
+    followed = guard.works.followed.get(id(work)) if guard else None
     if guard is None or followed is None or named.keys() - {"timeout"}:
         return plain_wait(work, *limit, **named)
     return guard.wait(followed, *limit, *named.values())

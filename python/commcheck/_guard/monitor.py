@@ -18,9 +18,10 @@ from commcheck._guard import tally
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults
 from commcheck._guard.inquest import Inquest
-from commcheck._guard.journal import Entry, Journal, State, Stream
+from commcheck._guard.journal import Journal, Stream
 from commcheck._guard.works import Works
 from commcheck._native import guard as native
+from commcheck._native.guard import Entry, State
 
 _TICK = 0.1
 _FIRST_ASK = 0.4
@@ -99,7 +100,7 @@ class Monitor:
         if self._thread is not threading.current_thread():
             self._thread.join(10.0)
         try:
-            if self._journal.history and not self._faults.latest:
+            if self._journal.latest(1) and not self._faults.latest:
                 self._exchange.met.wait(_LINGER)
             self._check_open_calls(_LINGER + self._exchange.interval)
             self._works.abandon()
@@ -146,7 +147,7 @@ class Monitor:
             if done or self._faults.undelivered or time.monotonic() >= give_up:
                 break
             time.sleep(0.005)
-        latest = [e for e in self._journal.fresh.copy().values() if self._is_open(e)]
+        latest = [e for e in self._journal.fresh() if self._is_open(e)]
         for entry in [*(watch.entry for watch in self._watches.values()), *latest]:
             if self._is_open(entry) and time.monotonic() < give_up + 2 * inquiry.PATIENCE:
                 self._inquest.examine(entry)
@@ -171,11 +172,10 @@ class Monitor:
         """One call of each sequence is watched at a time: later ones cannot finish before it."""
         self._works.review()
         watches = self._watches = {s: w for s, w in self._watches.items() if self._is_open(w.entry)}
-        fresh = self._journal.fresh
         first_ask = _FIRST_ASK + (self._exchange.interval if self._exchange.spans_hosts() else 0)
-        for stream in fresh.copy().keys() - watches.keys():
-            if self._is_open(entry := fresh.pop(stream)):
-                watches[stream] = _Watch(entry, first_ask)
+        for entry in self._journal.take_fresh(list(watches)):
+            if self._is_open(entry):
+                watches[entry.stream] = _Watch(entry, first_ask)
 
     def _follow_up(self, watch: _Watch) -> None:
         entry, now = watch.entry, time.monotonic()

@@ -10,7 +10,8 @@ from commcheck._guard import descriptions
 from commcheck._guard.descriptions import EVERYBODY, Description, fingerprint
 from commcheck._guard.modes import modes
 from commcheck._guard.sites import Site
-from commcheck._torch_dispatch import Dispatched, unobserved
+from commcheck._torch_dispatch import unobserved
+from commcheck._torch_operators import Dispatched
 
 _MOST_WARNINGS = 100
 

@@ -16,10 +16,12 @@ from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults, cover_forked_exit
 from commcheck._guard.groups import SIMULATED_BACKENDS, Group
 from commcheck._guard.inquest import Inquest
-from commcheck._guard.journal import Entry, Journal, Kind, State, Stream
+from commcheck._guard.journal import Journal, Kind, Stream
 from commcheck._guard.monitor import Monitor, Suspicions
 from commcheck._guard.sites import Site
 from commcheck._guard.works import Followed, Works, note_error
+from commcheck._native.guard import Entry, State
+from commcheck._torch_kernels import forget_routes
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -62,7 +64,7 @@ class RankGuard:
         group = Group(process_group, self.journal)
         if SIMULATED_BACKENDS.intersection(group.backends.values()):
             return None
-        weakref.finalize(process_group, self.groups.pop, id(process_group), None)
+        weakref.finalize(process_group, _drop_group, self.groups, id(process_group))
         return self.groups.setdefault(id(process_group), group)
 
     def post(
@@ -70,7 +72,7 @@ class RankGuard:
     ) -> Entry:
         """Gives a call its place in the order. Raises if it is known to be at fault."""
         self.faults.check(stream)
-        entry = self.journal.add(stream, description, site, state=state)
+        entry = self.journal.add(stream.subject(description, site), 0, state)
         self.compare(entry, hold)
         return entry
 
@@ -78,15 +80,18 @@ class RankGuard:
         if hold:
             entry.held = True
         if self.exchange.post(entry) or entry.description.flaw:
-            self.inquest.suspect(entry)
-            self.check(entry)
+            self._investigate(entry)
         if hold:
             self._hold(entry)
+
+    def react(self, entry: Entry, findings: int) -> None:
+        if self.exchange.react(entry, findings):
+            self._investigate(entry)
 
     def compare_later(self, entry: Entry) -> None:
         """For the backend's own threads, which must neither wait nor raise."""
         if self.exchange.post(entry):
-            self._suspicions.add(entry.mark[0], tally.DIFFERS)
+            self._suspicions.add(entry.key, tally.DIFFERS)
 
     def check(self, entry: Entry) -> None:
         if self.faults.latest:
@@ -123,8 +128,8 @@ class RankGuard:
         stream = self.journal.stream("new_group" if counted else name, Kind.NEW_GROUPS, ())
         self.faults.check(stream)
         stream.ranks = tuple(ranks)
-        description = descriptions.new_group(ranks)
-        entry = self.journal.add(stream, description, site, int(name) if counted else 0)
+        subject = stream.subject(descriptions.new_group(ranks), site)
+        entry = self.journal.add(subject, int(name) if counted else 0, State.PENDING)
         entry.timeout = timeout
         entry.settled = self.rank not in ranks or len(ranks) == 1
         self.compare(entry, hold=False)
@@ -142,9 +147,14 @@ class RankGuard:
         if group := self.groups.get(id(process_group)) or self.open(process_group):
             stream, _ = group.lane("cpu")
             self.faults.check(stream)
-            entry = self.journal.add(stream, descriptions.name_only(name, "a checked call"), site)
-            entry.state, entry.timeout = State.DONE, math.inf
+            subject = stream.subject(descriptions.name_only(name, "a checked call"), site)
+            entry = self.journal.add(subject, 0, State.DONE)
+            entry.timeout = math.inf
             self.compare(entry, hold=False)
+
+    def _investigate(self, entry: Entry) -> None:
+        self.inquest.suspect(entry)
+        self.check(entry)
 
     def _hold(self, entry: Entry) -> None:
         """The monitor finds out why a call is not agreed, and keeps its deadline."""
@@ -170,3 +180,9 @@ class RankGuard:
                     self.rank,
                 )
         return self._greeting_wait > 0
+
+
+def _drop_group(groups: dict[int, Group], key: int) -> None:
+    """Another group may get its id."""
+    forget_routes()
+    groups.pop(key, None)

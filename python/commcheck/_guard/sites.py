@@ -9,10 +9,10 @@ from types import FrameType
 from typing import NamedTuple
 
 from commcheck._agreement import process
+from commcheck._native import guard as native
 from commcheck._wording import clip
 
 _MOST_SITES = 4096
-_MOST_FRAMES = 100
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _PLUMBING = {"wrapper", "inner", "__call__", "_call_impl", "_wrapped_call_impl", "_fn"}
 
@@ -27,35 +27,27 @@ class Site(NamedTuple):
     frames: object = None  # keeps their code, and so its id, in use
 
 
-_sites: dict[tuple[int, ...], Site] = {}
+_sites: dict[bytes, Site] = {}
 
 
 def locate(depth: int) -> Site:
     """The site of the call that is `depth` frames above the caller."""
-    try:
-        frame: FrameType | None = sys._getframe(depth + 1)
-    except ValueError:
+    key = native.stack_key(depth + 1, is_users)
+    if not key:
         return Site("a backward pass or a callback", 0, False, True)
-    frames: list[FrameType] = []
-    key: list[int] = []
-    found = False
-    while frame is not None and len(frames) < _MOST_FRAMES:
-        code = frame.f_code
-        frames.append(frame)
-        key += (id(code), frame.f_lasti)
-        if found:
-            break
-        found, frame = _is_users(code.co_filename), frame.f_back
-    site = _sites.get(known := tuple(key))
+    site = _sites.get(key)
     if site is None:
         if len(_sites) >= _MOST_SITES:
             _sites.clear()
-        site = _sites[known] = _describe(frames)
+        frames = [sys._getframe(depth + 1)]
+        while len(frames) < len(key) // native.BYTES_PER_FRAME and frames[-1].f_back:
+            frames.append(frames[-1].f_back)
+        site = _sites[key] = _describe(frames)
     return site
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     generated = "torchinductor_" in filename or filename.startswith("<eval_with_key>")
     torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep  # it may be a checkout
     return process.is_users(filename) and not generated and not filename.startswith(torch)
@@ -66,7 +58,7 @@ def _describe(frames: list[FrameType]) -> Site:
     pinned = [frame.f_code for frame in frames]
     frames = [frame for frame in frames if _package(frame) != "commcheck"] or frames
     codes = [frame.f_code for frame in frames]
-    own = next((i for i, code in enumerate(codes) if _is_users(code.co_filename)), None)
+    own = next((i for i, code in enumerate(codes) if is_users(code.co_filename)), None)
     if own is None:  # the program itself is an installed package
         own = next((i for i, f in enumerate(frames) if _package(f) not in _BELOW), len(frames) - 1)
     below = [frame for frame in reversed(frames[:own]) if frame.f_code.co_name not in _PLUMBING]

@@ -8,14 +8,13 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from commcheck._guard.journal import Entry, Journal, Kind, State
+from commcheck._guard.journal import Journal, Kind
+from commcheck._native import guard as native
+from commcheck._native.guard import Entry, Followed, State
 from commcheck._torch_dispatch import plain_wait
 from commcheck._wording import name_exception
-
-if TYPE_CHECKING:
-    from torch.distributed import Work
 
 _SLICE = timedelta(seconds=0.1)
 _HANDOVER = 1.0
@@ -23,27 +22,9 @@ _SLICE_OVER = "Operation timed out!"
 _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken pipe", re.I)
 
 
-class Followed:
-    then: Callable[[], None] | None = None  # for the thread whose wait succeeds
-    future: Any = None  # stands in for the work's own
-    abandoned = False
-
-    def __init__(self, work: Work, entry: Entry, group: Callable[[], object], opaque: bool) -> None:
-        """An `opaque` work shows no progress, and cannot be waited for in slices."""
-        self.work = work
-        self.entry = entry
-        self.group = group
-        self.opaque = opaque
-        self._since = time.monotonic()
-
-    def is_dropped(self) -> bool:
-        """Whether the program has let go of the work. Just after the launch, only C++ has it."""
-        return sys.getrefcount(self.work) <= 2 and time.monotonic() > self._since + _HANDOVER
-
-
-class Works:
+class Works(native.Works):
     def __init__(self, journal: Journal) -> None:
-        self.followed: dict[int, Followed] = {}  # by the id of the work
+        super().__init__(plain_wait, _SLICE)
         self._journal = journal
 
     def wait(self, followed: Followed, check: Callable[[Entry], None], *limit: Any) -> bool:
@@ -52,7 +33,7 @@ class Works:
         if entry.state is State.IDLE:
             entry.state, entry.started = State.PENDING, time.monotonic()
             entry.timeout = float("inf") if limit else None  # the program expects it to expire
-            self._journal.fresh[entry.stream] = entry
+            self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
             entry.state = State.PENDING
         while True:
@@ -75,7 +56,7 @@ class Works:
         """Learns the fate of works that are waited for in C++, or never, and lets go of them."""
         for key, followed in self.followed.copy().items():
             if followed.opaque:
-                if followed.is_dropped():
+                if _is_dropped(followed):
                     self.followed.pop(key, None)
             elif followed.work.is_completed():
                 try:
@@ -83,7 +64,7 @@ class Works:
                     followed.entry.state = State.DONE
                 except RuntimeError as error:
                     note_error(followed.entry, error, self._journal)
-                if followed.is_dropped() or not (followed.then or followed.entry.error):
+                if _is_dropped(followed) or not (followed.then or followed.entry.error):
                     self.followed.pop(key, None)
 
     def abandon(self) -> None:
@@ -106,4 +87,9 @@ def note_error(entry: Entry, error: Exception, journal: Journal) -> None:
     expected = entry.timeout == float("inf")
     entry.state = State.CUT_OFF if _CUT_OFF.search(str(error)) and not expected else State.DONE
     entry.settled = entry.fault is not None or (expected and entry.stream.kind is Kind.MESSAGES)
-    journal.fresh[entry.stream] = entry
+    journal.refresh(entry)
+
+
+def _is_dropped(followed: Followed) -> bool:
+    """Whether the program has let go of the work. Just after the launch, only C++ has it."""
+    return sys.getrefcount(followed.work) <= 2 and time.monotonic() > followed.since + _HANDOVER

@@ -1,24 +1,141 @@
-"""The guard's shared memory and last words. csrc/host/guard_*.h documents each function."""
+"""The guard's native part. csrc/guard/*.h and csrc/host/guard_*.h document each function."""
 
-from collections.abc import Sequence
+import enum
+from collections import abc
+from collections.abc import Callable
+from typing import Any
 
+from torch.distributed import Work
+
+from .._guard.descriptions import Description
+from .._guard.faults import Fault
+from .._guard.journal import Stream
+from .._guard.sites import Site
 from .host import Rounds
 
 DIFFERS: int
 CROSSED: int
 HOST_COMPLETE: int
+BYTES_PER_FRAME: int
 
 def delay_death(descriptor: int, /) -> None: ...
 def let_die() -> None: ...
 def fail_at_exit() -> None: ...
-def merge(one: Sequence[int], other: Sequence[int], /) -> tuple[int, list[int]]: ...
+def stack_key(depth: int, is_users: Callable[[str], bool], /) -> bytes: ...
+def merge(one: abc.Sequence[int], other: abc.Sequence[int], /) -> tuple[int, list[int]]: ...
 
 class Ledger:
-    def __init__(self, rounds: Rounds, members: Sequence[int], whole: bool, /) -> None: ...
+    def __init__(self, rounds: Rounds, members: abc.Sequence[int], whole: bool, /) -> None: ...
     @staticmethod
     def alone() -> Ledger: ...
-    def post(self, mark: Sequence[int], /) -> int: ...
+    def post(self, mark: abc.Sequence[int], /) -> int: ...
     def sum(self, key: int, /) -> list[int] | None: ...
     def agree(self, key: int, essence: int, /) -> None: ...
     def agreed(self, key: int, essence: int, /) -> bool: ...
     def wait_agreed(self, key: int, essence: int, seconds: float, /) -> bool: ...
+
+class Signer:
+    def __init__(self, is_users: Callable[[str], bool], tensor: type, ignored: type, /) -> None: ...
+    def sign(self, *facts: object) -> bytes | None: ...
+
+class State(enum.Enum):
+    PENDING = ...
+    UNSEEN = ...
+    IDLE = ...
+    DONE = ...
+    CUT_OFF = ...
+
+class Sequence:
+    base: int
+    count: int
+    ledger: Ledger | None
+    def __init__(self, base: int, /) -> None: ...
+
+class Subject:
+    def __init__(
+        self,
+        stream: Stream,
+        ranks: abc.Sequence[int],
+        description: Description,
+        site: Site,
+        essence: int,
+        form: int,
+        balance: int,
+        label: int,
+        /,
+    ) -> None: ...
+
+class Entry:
+    stream: Stream
+    ranks: abc.Sequence[int]
+    description: Description
+    site: Site
+    key: int
+    mark: tuple[int, ...]
+    number: int
+    started: float
+    state: State
+    held: bool
+    launched: bool
+    settled: bool
+    timeout: float | None
+    error: str | None
+    fault: Fault | None
+    def __init__(self, subject: Subject, number: int, /) -> None: ...
+
+class Journal:
+    def __init__(self, capacity: int, /) -> None: ...
+    def add(self, subject: Subject, number: int, state: State, /) -> Entry: ...
+    def find(self, key: int, /) -> Entry | None: ...
+    def latest(self, count: int, /) -> list[Entry]: ...
+    def up_to(self, sequence: Sequence, number: int, count: int, /) -> list[Entry]: ...
+    def refresh(self, entry: Entry, /) -> None: ...
+    def fresh(self) -> list[Entry]: ...
+    def take_fresh(self, but: abc.Sequence[Sequence], /) -> list[Entry]: ...
+
+class Followed:
+    work: Work
+    entry: Entry
+    group: Callable[[], object]
+    opaque: bool
+    since: float
+    then: Callable[[], None] | None
+    future: Any
+    abandoned: bool
+
+class Works:
+    followed: dict[int, Followed]
+    def __init__(self, wait: Callable[..., object], slice: object, /) -> None: ...
+    def follow(
+        self, work: Work, entry: Entry, group: Callable[[], object], opaque: bool, /
+    ) -> Followed: ...
+    def finishes_at_once(self, work: Work, /) -> bool: ...
+
+class Sight(enum.Enum):
+    NOTHING = ...
+    RETURN = ...
+    WAIT = ...
+    PROGRESS = ...
+
+class Route:
+    def __init__(
+        self,
+        journal: Journal,
+        works: Works,
+        subject: Subject,
+        group: Callable[[], object],
+        sight: Sight,
+        timeout: float | None,
+        plain: bool,
+        compare: Callable[[Entry], None],
+        react: Callable[[Entry, int], None],
+        explain: Callable[[Entry, Exception], None],
+        then: Callable[[Entry, Work | None, Followed | None], None] | None,
+    ) -> None: ...
+    def run(
+        self,
+        unbox: Callable[[Any], Work | None] | None,
+        launch: Callable[..., Any],
+        /,
+        *arguments: object,
+    ) -> Any: ...

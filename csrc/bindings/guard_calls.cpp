@@ -1,0 +1,122 @@
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "guard/route.h"
+#include "guard/signature.h"
+
+namespace commcheck {
+namespace {
+
+using namespace guard;
+
+template <py::object Subject::* field>
+py::object of_subject(const Entry& entry) {
+  return (*entry.subject).*field;
+}
+
+void bind_journal(py::module_& module) {
+  py::native_enum<State>(module, "State", "enum.Enum")
+      .value("PENDING", State::kPending)
+      .value("UNSEEN", State::kUnseen)
+      .value("IDLE", State::kIdle)
+      .value("DONE", State::kDone)
+      .value("CUT_OFF", State::kCutOff)
+      .finalize();
+
+  py::class_<Sequence>(module, "Sequence")
+      .def(py::init<uint64_t>())
+      .def_readonly("base", &Sequence::base)
+      .def_readonly("count", &Sequence::count)
+      .def_readwrite("ledger", &Sequence::ledger);
+
+  py::class_<Subject, std::shared_ptr<Subject>>(module, "Subject")
+      .def(py::init([](py::object stream, py::object ranks, py::object description, py::object site,
+                       uint64_t essence, uint64_t form, uint64_t balance, uint64_t label) {
+        Sequence* sequence = &stream.cast<Sequence&>();
+        return Subject{stream, ranks, description, site, sequence, essence, form, balance, label};
+      }));
+
+  py::class_<Entry, EntryPtr>(module, "Entry")
+      .def(py::init<std::shared_ptr<Subject>, uint64_t>())
+      .def_property_readonly("stream", &of_subject<&Subject::stream>)
+      .def_property_readonly("ranks", &of_subject<&Subject::ranks>)
+      .def_property_readonly("description", &of_subject<&Subject::description>)
+      .def_property_readonly("site", &of_subject<&Subject::site>)
+      .def_property_readonly("key", &Entry::key)
+      .def_property_readonly("mark",
+                             [](const Entry& self) {
+                               const host::Mark m = self.mark();
+                               return py::make_tuple(m.key, m.essence, m.form, m.balance, m.label,
+                                                     m.previous);
+                             })
+      .def_readonly("number", &Entry::number)
+      .def_readwrite("started", &Entry::started)
+      .def_readwrite("state", &Entry::state)
+      .def_readwrite("held", &Entry::held)
+      .def_readwrite("launched", &Entry::launched)
+      .def_readwrite("settled", &Entry::settled)
+      .def_readwrite("timeout", &Entry::timeout)
+      .def_readwrite("error", &Entry::error)
+      .def_readwrite("fault", &Entry::fault);
+
+  py::class_<Journal, std::shared_ptr<Journal>>(module, "Journal")
+      .def(py::init<size_t>())
+      .def("add", [](Journal& self, std::shared_ptr<Subject> subject, uint64_t number,
+                     State state) { return self.add(std::move(subject), number, state); })
+      .def("find", &Journal::find)
+      .def("latest", &Journal::latest)
+      .def("up_to", &Journal::up_to)
+      .def("refresh", &Journal::refresh)
+      .def("fresh", &Journal::fresh)
+      .def("take_fresh", &Journal::take_fresh);
+}
+
+void bind_route(py::module_& module) {
+  py::class_<Followed>(module, "Followed")
+      .def_readonly("work", &Followed::work)
+      .def_readonly("entry", &Followed::entry)
+      .def_readonly("group", &Followed::group)
+      .def_readonly("opaque", &Followed::opaque)
+      .def_readonly("since", &Followed::since)
+      .def_readwrite("then", &Followed::then)
+      .def_readwrite("future", &Followed::future)
+      .def_readwrite("abandoned", &Followed::abandoned);
+
+  py::class_<Works, std::shared_ptr<Works>>(module, "Works")
+      .def(py::init<py::object, py::object>())
+      .def_readonly("followed", &Works::followed)
+      .def("follow", &Works::follow)
+      .def("finishes_at_once", &Works::finishes_at_once);
+
+  py::native_enum<Sight>(module, "Sight", "enum.Enum")
+      .value("NOTHING", Sight::kNothing)
+      .value("RETURN", Sight::kReturn)
+      .value("WAIT", Sight::kWait)
+      .value("PROGRESS", Sight::kProgress)
+      .finalize();
+
+  py::class_<Route>(module, "Route")
+      .def(py::init<std::shared_ptr<Journal>, std::shared_ptr<Works>, std::shared_ptr<Subject>,
+                    py::object, Sight, std::optional<double>, bool, py::object, py::object,
+                    py::object, py::object>(),
+           py::arg("journal"), py::arg("works"), py::arg("subject"), py::arg("group"),
+           py::arg("sight"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
+           py::arg("react"), py::arg("explain"), py::arg("then"))
+      .def("run", &Route::run);
+}
+
+}  // namespace
+
+void bind_guard_calls(py::module_ module) {
+  bind_journal(module);
+  bind_route(module);
+  module.attr("BYTES_PER_FRAME") = kBytesPerFrame;
+  module.def("stack_key",
+             [](int depth, py::handle is_users) { return py::bytes(stack_key(depth, is_users)); });
+  py::class_<Signer>(module, "Signer")
+      .def(py::init<py::object, py::type, py::type>())
+      .def("sign", &Signer::sign);
+}
+
+}  // namespace commcheck

@@ -1,0 +1,89 @@
+#include "guard/journal.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace commcheck::guard {
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+Entry::Entry(std::shared_ptr<const Subject> subject, uint64_t number)
+    : subject(std::move(subject)), number(number), started(now()) {}
+
+host::Mark Entry::mark() const {
+  return {key(), subject->essence, subject->form, subject->balance, subject->label, previous};
+}
+
+EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, State state) {
+  Sequence& sequence = *subject->sequence;
+  auto entry = std::make_shared<Entry>(std::move(subject), number ? number : sequence.count + 1);
+  entry->state = state;
+  sequence.count = entry->number;
+
+  // Freeing an entry can run Python code, and so other threads. These are freed last.
+  const EntryPtr last = std::exchange(last_[&sequence], entry);
+  const EntryPtr stale = std::exchange(fresh_[&sequence], entry);
+  const EntryPtr oldest = std::exchange(ring_[added_++ % ring_.size()], entry);
+  if (last && last->subject->essence == entry->subject->essence) {
+    entry->previous = last->subject->label;
+  }
+  return entry;
+}
+
+EntryPtr Journal::find(uint64_t key) const {
+  for (size_t age = 1; age <= std::min(added_, ring_.size()); ++age) {
+    const EntryPtr& entry = ring_[(added_ - age) % ring_.size()];
+    if (entry->key() == key) return entry;
+  }
+  for (const auto& [_, entry] : last_) {
+    if (entry->key() == key) return entry;
+  }
+  return nullptr;
+}
+
+std::vector<EntryPtr> Journal::latest(size_t count) const {
+  std::vector<EntryPtr> entries;
+  for (size_t age = std::min({count, added_, ring_.size()}); age > 0; --age) {
+    entries.push_back(ring_[(added_ - age) % ring_.size()]);
+  }
+  return entries;
+}
+
+std::vector<EntryPtr> Journal::up_to(const Sequence& sequence, uint64_t number,
+                                     size_t count) const {
+  std::vector<EntryPtr> known = latest(ring_.size());
+  if (const auto last = last_.find(&sequence); last != last_.end()) known.push_back(last->second);
+
+  // Digests are added as their calls finish, in any order.
+  std::map<uint64_t, EntryPtr> chosen;
+  for (EntryPtr& entry : known) {
+    if (entry->subject->sequence != &sequence || entry->number > number) continue;
+    chosen[entry->number] = entry;
+    if (chosen.size() > count) chosen.erase(chosen.begin());
+  }
+  std::vector<EntryPtr> entries;
+  for (const auto& [_, entry] : chosen) entries.push_back(entry);
+  return entries;
+}
+
+void Journal::refresh(EntryPtr entry) { fresh_[entry->subject->sequence].swap(entry); }
+
+std::vector<EntryPtr> Journal::fresh() const {
+  std::vector<EntryPtr> entries;
+  for (const auto& [_, entry] : fresh_) entries.push_back(entry);
+  return entries;
+}
+
+std::vector<EntryPtr> Journal::take_fresh(const std::vector<const Sequence*>& except) {
+  decltype(fresh_) taken;
+  taken.swap(fresh_);
+  for (const Sequence* sequence : except) fresh_.insert(taken.extract(sequence));
+  std::vector<EntryPtr> entries;
+  for (const auto& [_, entry] : taken) entries.push_back(entry);
+  return entries;
+}
+
+}  // namespace commcheck::guard

@@ -1,0 +1,89 @@
+// This rank's recent calls. Most are never looked at, so they become Python objects only on demand.
+// Like all of this directory, it relies on the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "host/guard_ledger.h"
+
+namespace commcheck::guard {
+
+namespace py = pybind11;
+
+enum class State {
+  kPending,  // known to be unfinished
+  kUnseen,   // launched; whether it has finished cannot be seen cheaply
+  kIdle,     // a Gloo send or receive that nobody waits for, which has no time-out
+  kDone,
+  kCutOff,  // the backend lost a connection, or timed out
+};
+
+// The numbering of the calls on which ranks must agree.
+struct Sequence {
+  uint64_t base = 0;  // of the keys of its marks
+  uint64_t count = 0;
+  py::object ledger = py::none();  // once the ranks have met
+};
+
+// What all repetitions of a call share.
+struct Subject {
+  py::object stream, ranks, description, site;
+  Sequence* sequence;  // in `stream`
+  uint64_t essence, form, balance, label;
+};
+
+struct Entry {
+  Entry(std::shared_ptr<const Subject> subject, uint64_t number);
+
+  host::Mark mark() const;
+  uint64_t key() const { return subject->sequence->base + number; }
+
+  std::shared_ptr<const Subject> subject;
+  uint64_t number;
+  uint64_t previous = 0;  // see Mark
+  double started;
+  State state = State::kPending;
+  bool held = false;  // strict mode is keeping it from the backend, or its result from the program
+  bool launched = false;
+  bool settled = false;           // nothing is left to find out
+  std::optional<double> timeout;  // its own
+  py::object error = py::none();  // the backend's
+  py::object fault = py::none();
+};
+
+using EntryPtr = std::shared_ptr<Entry>;
+
+// The clock of Python's time.monotonic.
+double now();
+
+class Journal {
+ public:
+  // It keeps `capacity` entries, and the last of each sequence.
+  explicit Journal(size_t capacity) : ring_(capacity) {}
+
+  // A `number` of 0 stands for the next one.
+  EntryPtr add(std::shared_ptr<const Subject> subject, uint64_t number, State state);
+
+  EntryPtr find(uint64_t key) const;
+  // The oldest comes first in these.
+  std::vector<EntryPtr> latest(size_t count) const;
+  std::vector<EntryPtr> up_to(const Sequence& sequence, uint64_t number, size_t count) const;
+
+  // Each sequence has at most one fresh entry, which the monitor has yet to look at.
+  void refresh(EntryPtr entry);
+  std::vector<EntryPtr> fresh() const;
+  // Takes those of all other sequences.
+  std::vector<EntryPtr> take_fresh(const std::vector<const Sequence*>& except);
+
+ private:
+  std::vector<EntryPtr> ring_;
+  size_t added_ = 0;
+  std::unordered_map<const Sequence*, EntryPtr> last_, fresh_;
+};
+
+}  // namespace commcheck::guard

@@ -1,0 +1,74 @@
+#include "guard/route.h"
+
+namespace commcheck::guard {
+namespace {
+
+py::object id(py::handle object) {
+  return py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(object.ptr()));
+}
+
+py::object work_in(const py::object& result, py::handle unbox) {
+  py::object work = result;
+  if (PyTuple_Check(result.ptr())) work = py::tuple(result)[PyTuple_GET_SIZE(result.ptr()) - 1];
+  return unbox.is_none() || work.is_none() ? work : unbox(work);
+}
+
+}  // namespace
+
+py::object Works::follow(py::object work, EntryPtr entry, py::object group, bool opaque) {
+  const py::object key = id(work);
+  py::object added =
+      py::cast(Followed{std::move(work), std::move(entry), std::move(group), opaque});
+  followed[key] = added;
+  return added;
+}
+
+bool Works::finishes_at_once(py::handle work) {
+  const py::object key = id(work);
+  const auto found = py::reinterpret_borrow<py::object>(PyDict_GetItem(followed.ptr(), key.ptr()));
+  if (!found) return false;
+  const auto& own = found.cast<const Followed&>();
+  if (own.opaque || !own.then.is_none() || own.entry->state != State::kPending) return false;
+  try {
+    wait_(work, slice_);
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return false;  // a failed work raises again
+  }
+  own.entry->state = State::kDone;
+  if (PyDict_DelItem(followed.ptr(), key.ptr()) != 0) PyErr_Clear();  // the monitor was first
+  return true;
+}
+
+py::object Route::run(py::handle unbox, py::handle launch, const py::args& arguments) const {
+  const EntryPtr entry = journal->add(subject, 0, State::kPending);
+  entry->timeout = timeout;
+  const py::object& ledger = subject->sequence->ledger;
+  if (!plain || ledger.is_none()) {
+    compare(entry);
+  } else if (const int findings = ledger.cast<host::Ledger&>().post(entry->mark())) {
+    react(entry, findings);
+  }
+
+  const auto result =
+      py::reinterpret_steal<py::object>(PyObject_Call(launch.ptr(), arguments.ptr(), nullptr));
+  if (!result) {
+    py::error_already_set error;
+    if (error.matches(PyExc_Exception)) explain(entry, error.value());
+    throw error;
+  }
+  entry->launched = true;
+
+  py::object work = py::none(), followed = py::none();
+  if (sight >= Sight::kWait || !then.is_none()) work = work_in(result, unbox);
+  if (sight != Sight::kProgress || work.is_none()) {
+    entry->state = sight == Sight::kReturn ? State::kDone : State::kUnseen;
+  }
+  if (sight >= Sight::kWait && !work.is_none()) {
+    followed = works->follow(work, entry, group, sight == Sight::kWait);
+  }
+  if (!then.is_none()) then(entry, work, followed);
+  return result;
+}
+
+}  // namespace commcheck::guard

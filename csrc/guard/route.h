@@ -1,0 +1,65 @@
+// The way of a collective through the guard. Python plans it once; its repetitions run only this.
+#pragma once
+
+#include "guard/journal.h"
+
+namespace commcheck::guard {
+
+// A work of Gloo's that may be unfinished.
+struct Followed {
+  py::object work;
+  EntryPtr entry;
+  py::object group;  // a weak reference
+  bool opaque;       // it shows no progress, and cannot be waited for in slices
+  double since = now();
+  py::object then = py::none();    // for the thread whose wait succeeds
+  py::object future = py::none();  // stands in for the work's own
+  bool abandoned = false;
+};
+
+class Works {
+ public:
+  // `wait` takes a work and `slice`, and raises if the work has failed or is not finished by then.
+  Works(py::object wait, py::object slice) : wait_(std::move(wait)), slice_(std::move(slice)) {}
+
+  // Returns the Followed.
+  py::object follow(py::object work, EntryPtr entry, py::object group, bool opaque);
+
+  // The usual end of a work: it succeeds within one slice, and nothing is left to do.
+  bool finishes_at_once(py::handle work);
+
+  py::dict followed;  // by the id of the work
+
+ private:
+  py::object wait_, slice_;
+};
+
+// What the guard can learn of a call once it is launched.
+enum class Sight {
+  kNothing,
+  kReturn,    // it is over when the launch returns
+  kWait,      // the end of a wait for its work
+  kProgress,  // also whether its work is complete
+};
+
+struct Route {
+  // Numbers and posts the call, then returns `launch(*arguments)`. That is the work, or a tuple
+  // that ends in it, which `unbox` converts unless it is None.
+  py::object run(py::handle unbox, py::handle launch, const py::args& arguments) const;
+
+  std::shared_ptr<Journal> journal;
+  std::shared_ptr<Works> works;
+  std::shared_ptr<const Subject> subject;
+  py::object group;
+  Sight sight;
+  std::optional<double> timeout;
+  bool plain;  // whether posting is all that `compare` would do
+
+  // Each gets the entry first.
+  py::object compare;  // posts it
+  py::object react;    // to the findings of a post
+  py::object explain;  // an error of the launch
+  py::object then;     // gets the work and the Followed; all three may be None
+};
+
+}  // namespace commcheck::guard

@@ -1,0 +1,38 @@
+// Keys by which a call is known again: where it is made, and with what.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+namespace commcheck::guard {
+
+namespace py = pybind11;
+
+// The key of the stack has this much for each frame.
+constexpr size_t kBytesPerFrame = 2 * sizeof(int64_t);
+
+// The code and instruction of each frame from `depth` above the caller's up to the first that is
+// the user's, and of one more. `is_users` gets a file name. The key holds addresses, so whoever
+// keeps it must keep the code alive.
+std::string stack_key(int depth, py::handle is_users);
+
+class Signer {
+ public:
+  // Objects of the class `ignored` make no difference to a signature.
+  Signer(py::object is_users, py::type tensor, py::type ignored);
+
+  // Equal for calls from the same place with equal integers, and tensors of equal dtype, shape and
+  // strides, in lists or not. None if there are other facts, or very many.
+  py::object sign(const py::args& facts) const;
+
+ private:
+  bool append(std::string& key, py::handle fact) const;
+  bool append_tensor(std::string& key, py::handle tensor) const;
+
+  py::object is_users_;
+  py::type tensor_, ignored_;
+  py::object dtype_, shape_, stride_;  // names
+};
+
+}  // namespace commcheck::guard

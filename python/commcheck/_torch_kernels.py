@@ -1,0 +1,198 @@
+"""The kernels through which the guard sees every collective.
+
+A program repeats the same few calls, and Python is slow in the cold caches between them. So a
+kernel has each call planned once, and then only looks its route up.
+"""
+
+import operator
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from commcheck._native.guard import Route, Signer
+from commcheck._torch_dispatch import untraced
+from commcheck._torch_operators import OPERATORS, REDUCTIONS, Dispatched, Reader
+
+Launch = Callable[[], dist.Work | None]
+
+
+class Plan(NamedTuple):
+    route: Route
+    repeatable: bool  # for calls from the same place with like arguments
+
+
+class Handlers(NamedTuple):
+    plan: Callable[[Dispatched], Plan | None]  # None lets a collective pass unchecked
+    pass_message: Callable[[Dispatched, Launch], None]
+    is_users: Callable[[str], bool]  # of a file: the place of a call ends just above it
+
+
+_C: Any = torch._C
+_BELOW_GUARD = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_REDUCTIONS_ARE_READABLE = any(
+    schema.name == "op" and "c10d.ReduceOp" in str(schema)
+    for schema in _C._jit_get_custom_class_schemas()
+)
+_MILLISECOND = timedelta(milliseconds=1)
+_MOST_ROUTES = 2048
+
+_overheard = threading.local()
+_library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
+_routes: dict[bytes | None, Route] = {}
+
+
+def forget_routes() -> None:
+    """A plan that another thread is making goes into the old table, and so is forgotten too."""
+    global _routes
+    _routes = {}
+
+
+def intercept_collectives(handlers: Handlers) -> list[str]:
+    """Returns the names of the operators that stay unchecked, because they are not as expected."""
+    unchecked = []
+    sign = Signer(handlers.is_users, torch.Tensor, torch.ScriptObject).sign
+    if not _REDUCTIONS_ARE_READABLE:
+        _overhear_reductions()
+    for qualified in sorted(_C._dispatch_get_all_op_names()):
+        namespace, _, name = qualified.partition("::")
+        if namespace != "c10d":
+            continue
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.c10d, packet), overload or "default")
+        if "ProcessGroup" not in str(op._schema):
+            continue
+        try:
+            reader, redispatch = Reader(op._schema, OPERATORS[name]), op._handle.redispatch_boxed
+            if reader.call in ("send", "recv"):
+                kernel = _message_kernel(reader, redispatch, handlers)
+            else:
+                kernel = _collective_kernel(reader, redispatch, handlers, sign)
+            _library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        except (KeyError, RuntimeError):
+            unchecked.append(qualified)
+    if "c10d::allreduce_" not in unchecked:
+        _shorten_all_reduce(handlers, sign)
+    return unchecked
+
+
+def _learn(routes: dict[bytes | None, Route], key: bytes | None, plan: Plan | None) -> Route | None:
+    if plan and plan.repeatable and key:
+        if len(routes) >= _MOST_ROUTES:
+            routes.clear()
+        routes[key] = plan.route
+    return plan.route if plan else None
+
+
+def _collective_kernel(
+    reader: Reader,
+    redispatch: Callable[..., Any],
+    handlers: Handlers,
+    sign: Callable[..., bytes | None],
+) -> Callable[..., Any]:
+    unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
+    read_reduction = (
+        operator.methodcaller("op") if _REDUCTIONS_ARE_READABLE else _overheard_reduction
+    )
+    identity, group_at, reduction_at = id(reader), reader.group, reader.reduction
+
+    @untraced
+    def kernel(keyset: Any, *given: Any) -> Any:
+        group, below = unbox_group(given[group_at]), keyset & _BELOW_GUARD
+        reduction = None if reduction_at is None else read_reduction(given[reduction_at])
+        # The key set tells the tensors' kind of device and of layout.
+        routes, key = _routes, sign(identity, id(group), reduction, below.raw_repr(), given)
+        route = routes.get(key) or _learn(
+            routes, key, handlers.plan(reader.read(given, group, reduction))
+        )
+        if route is None:
+            return redispatch(below, *given)
+        return route.run(unbox_work, redispatch, below, *given)
+
+    return kernel
+
+
+def _message_kernel(
+    reader: Reader, redispatch: Callable[..., Any], handlers: Handlers
+) -> Callable[..., Any]:
+    @untraced
+    def kernel(keyset: Any, *given: Any) -> Any:
+        boxed = None
+
+        def launch() -> dist.Work | None:
+            nonlocal boxed
+            boxed = redispatch(keyset & _BELOW_GUARD, *given)
+            return None if boxed is None else dist.Work.unbox(boxed)
+
+        group = dist.ProcessGroup.unbox(given[reader.group])
+        handlers.pass_message(reader.read(given, group, None), launch)
+        return boxed
+
+    return kernel
+
+
+def _shorten_all_reduce(handlers: Handlers, sign: Callable[..., bytes | None]) -> None:
+    """Entering a Python kernel costs more than all of the guard's checks.
+
+    So the commonest call goes straight to the backend when the dispatcher would do nothing else.
+    """
+    kind: Any = dist.ProcessGroup
+    options_kind: Any = c10d.AllreduceOptions
+    dispatch, cpu = kind.allreduce, torch.device("cpu")
+    with torch.inference_mode(False):
+        ordinary = _C._dispatch_keys(torch.empty(0, device=cpu)).raw_repr()
+
+    @untraced
+    def allreduce(group: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors: Any
+        options: Any
+        tensors, options = args if len(args) == 2 else (None, None)
+        if not (
+            type(options) is options_kind
+            and not options.asyncOp
+            and type(group) is kind
+            and type(tensors) is list
+            and len(tensors) == 1
+            and type(tensors[0]) is torch.Tensor
+            and _C._dispatch_keys(tensors[0]).raw_repr() == ordinary
+            and not (tensors[0].requires_grad or kwargs or _C._len_torch_dispatch_stack())
+            and not _C._autograd._profiler_enabled()
+        ):
+            return dispatch(group, *args, **kwargs)
+        reduction, timeout = int(options.reduceOp.op), options.timeout // _MILLISECOND
+        routes, key = _routes, sign(0, id(group), reduction, timeout, tensors)
+        if (route := routes.get(key)) is None:
+            name = REDUCTIONS.get(reduction, "")
+            call = Dispatched("all_reduce", group, tensors, tensors, None, name, True, timeout, ())
+            if (route := _learn(routes, key, handlers.plan(call))) is None:
+                return dispatch(group, *args)
+        return route.run(None, group._get_backend(cpu).allreduce, tensors, options)
+
+    kind.allreduce = allreduce
+
+
+def _overheard_reduction(_: object) -> int | None:
+    return getattr(_overheard, "reduction", None)
+
+
+def _overhear_reductions() -> None:
+    """In torch 2.8 a kernel cannot read its reduction, so Python callers leave a note of theirs."""
+
+    def noting(method: Any) -> Any:
+        @untraced
+        def note(*args: Any, **kwargs: Any) -> Any:
+            reduction = getattr(args[-1], "reduceOp", None)
+            _overheard.reduction = None if reduction is None else int(reduction.op)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                _overheard.reduction = None
+
+        return note
+
+    for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and name[:2] != "__"]:
+        setattr(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name)))
