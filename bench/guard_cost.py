@@ -1,16 +1,21 @@
 """The guard's cost as a ratio to plain torch, beside that of TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
-    python bench/guard_cost.py [--ranks 2] [--hosts 1] [--rounds 30]
+    python bench/guard_cost.py [--ranks 2] [--hosts 1] [--jobs 5] [--rounds 30]
     python bench/guard_cost.py --memory 1000000
 
 Each mode is a job of its own, because a guard cannot be turned off. The jobs are alive together and
-take turns in short rounds, so that all meet the same noise.
+take turns in short rounds, so that all meet the same noise. A job's speed also depends on where
+its memory happens to lie, so the comparison is repeated with new jobs. "plain again" shows what is
+left of both.
 """
 
 import argparse
+import functools
 import itertools
 import json
+import math
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -24,6 +29,7 @@ from commcheck.testing import run_ranks
 
 MODES = {
     "plain": None,
+    "plain again": None,
     "default": {},
     "--strict": {"strict": True},
     "--strict --data": {"strict": True, "data": True},
@@ -91,7 +97,7 @@ def compare(workload, modes, options, root):
     }
     times = {mode: [] for mode in modes}
     for _ in range(options.rounds + 1):
-        for mode, ends in files.items():
+        for mode, ends in random.sample(list(files.items()), len(files)):
             for orders in ends[::2]:
                 print(file=orders)
             by_rank = [map(float, answers.readline().split()) for answers in ends[1::2]]
@@ -104,19 +110,21 @@ def compare(workload, modes, options, root):
 
 
 def summarize(rounds, plain, column):
-    """Medians over the rounds, and the quartiles of the ratio."""
-    ratios = [own[column] / peer[column] for own, peer in zip(rounds, plain, strict=True)]
-    low, ratio, high = statistics.quantiles(ratios)
+    """Medians over the rounds, and the 95% confidence interval of the ratio's."""
+    ratios = sorted(own[column] / peer[column] for own, peer in zip(rounds, plain, strict=True))
+    outside = max(0, math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))) - 1)
+    low, ratio, high = ratios[outside], statistics.median(ratios), ratios[-1 - outside]
     median = statistics.median(each[column] for each in rounds)
-    return f"{median * 1e6:,.0f} us | {ratio:.2f} ({low:.2f}-{high:.2f})"
+    return f"{median * 1e6:,.0f} us | {ratio:.3f} ({low:.3f}-{high:.3f})"
 
 
-def resident_memory(rank, calls):
+def resident_memory(guarded, calls, rank):
     import torch
 
     import commcheck
 
-    commcheck.guard()
+    if guarded:
+        commcheck.guard()
     values, sizes = torch.zeros(0), []  # the guard does the same, and Gloo is done sooner
     for _ in range(10):
         for _ in range(calls // 1000):
@@ -131,7 +139,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="simulated, on this machine")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--jobs", type=int, default=5, help="of each mode")
+    parser.add_argument("--rounds", type=int, default=30, help="of each job")
     parser.add_argument("--only", choices=["all_reduce", "DDP"])
     parser.add_argument("--default-only", action="store_true", help="skip the other modes")
     parser.add_argument("--memory", type=int, metavar="CALLS", help="measure memory instead")
@@ -144,16 +153,21 @@ def main():
             os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
         run_ranks(lambda rank: serve(rank, mode, workload, Path(directory)), **where)
     elif options.memory:
-        sizes = run_ranks(lambda rank: resident_memory(rank, options.memory), **where)[0]
-        print("MiB on rank 0 after each tenth of the calls:", *(f"{size:.1f}" for size in sizes))
+        print("MiB on rank 0 after each tenth of the calls")
+        for mode in ("plain", "default"):
+            job = functools.partial(resident_memory, mode != "plain", options.memory)
+            print(f"{mode}:", *(f"{size:.1f}" for size in run_ranks(job, **where)[0]), flush=True)
     else:
         print("| Workload | Mode | Mean step | Ratio | Fastest step | Ratio |\n" + "|---" * 6 + "|")
         for workload in (name for name in WORKLOADS if name.startswith(options.only or "")):
             # DETAIL crashes in DDP's constructor on Gloo.
             modes = [mode for mode in MODES if (mode, workload) != ("DETAIL", "DDP step")]
-            modes = modes[:2] if options.default_only else modes
-            with tempfile.TemporaryDirectory() as root:
-                times = compare(workload, modes, options, root)
+            modes = modes[:3] if options.default_only else modes
+            times = {mode: [] for mode in modes}
+            for _ in range(options.jobs):
+                with tempfile.TemporaryDirectory() as root:
+                    for mode, rounds in compare(workload, modes, options, root).items():
+                        times[mode] += rounds
             for mode, rounds in times.items():
                 cells = [summarize(rounds, times["plain"], column) for column in (0, 1)]
                 print(f"| {workload} | {mode} |", " | ".join(cells), "|", flush=True)

@@ -99,10 +99,10 @@ void bind_route(py::module_& module) {
   py::class_<Route>(module, "Route")
       .def(py::init<std::shared_ptr<Journal>, std::shared_ptr<Works>, std::shared_ptr<Subject>,
                     py::object, Sight, std::optional<double>, bool, py::object, py::object,
-                    py::object, py::object>(),
+                    py::object, py::object, py::object>(),
            py::arg("journal"), py::arg("works"), py::arg("subject"), py::arg("group"),
            py::arg("sight"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
-           py::arg("react"), py::arg("explain"), py::arg("then"))
+           py::arg("react"), py::arg("explain"), py::arg("on_followed"), py::arg("then"))
       .def("run", &Route::run);
 }
 

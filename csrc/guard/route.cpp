@@ -66,6 +66,7 @@ py::object Route::run(py::handle unbox, py::handle launch, const py::args& argum
   }
   if (sight >= Sight::kWait && !work.is_none()) {
     followed = works->follow(work, entry, group, sight == Sight::kWait);
+    if (!on_followed.is_none()) on_followed(work);
   }
   if (!then.is_none()) then(entry, work, followed);
   return result;

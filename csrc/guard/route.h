@@ -55,11 +55,11 @@ struct Route {
   std::optional<double> timeout;
   bool plain;  // whether posting is all that `compare` would do
 
-  // Each gets the entry first.
-  py::object compare;  // posts it
-  py::object react;    // to the findings of a post
-  py::object explain;  // an error of the launch
-  py::object then;     // gets the work and the Followed; all three may be None
+  py::object compare;      // posts an entry
+  py::object react;        // to an entry and the findings of its post
+  py::object explain;      // an entry and the error of its launch
+  py::object on_followed;  // if not None, gets a work that is followed
+  py::object then;         // if not None, gets the entry, and its work and Followed or None
 };
 
 }  // namespace commcheck::guard

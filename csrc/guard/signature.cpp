@@ -48,7 +48,7 @@ std::string stack_key(int depth, py::handle is_users) {
       put(key, reinterpret_cast<intptr_t>(code));
       put(key, last_instruction(frame));
       if (found) break;
-      const py::object answer = own(PyObject_CallOneArg(is_users.ptr(), code->co_filename));
+      const py::object answer = own(PyObject_GetItem(is_users.ptr(), code->co_filename));
       if (!answer) throw py::error_already_set();
       found = answer.ptr() == Py_True;
     }

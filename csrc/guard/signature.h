@@ -13,7 +13,7 @@ namespace py = pybind11;
 constexpr size_t kBytesPerFrame = 2 * sizeof(int64_t);
 
 // The code and instruction of each frame from `depth` above the caller's up to the first that is
-// the user's, and of one more. `is_users` gets a file name. The key holds addresses, so whoever
+// the user's, and of one more. `is_users` maps file names. The key holds addresses, so whoever
 // keeps it must keep the code alive.
 std::string stack_key(int depth, py::handle is_users);
 

@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 _C: Any = torch._C
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 plain_wait = dist.Work.wait
 plain_get_future = dist.Work.get_future
@@ -92,10 +93,10 @@ def when_loss_is_scaled(action: Callable[[], None]) -> None:
             setattr(scaler, name, announcing(getattr(scaler, name)))
 
 
-def after_backward(action: Callable[[], Any]) -> None:
-    """Runs `action` before the backward pass that this thread is in returns, if it is in one."""
+def wait_after_backward(work: dist.Work) -> None:
+    """Waits before the backward pass that this thread is in returns, if it is in one."""
     if _C._current_graph_task_id() != -1:
-        torch.autograd.Variable._execution_engine.queue_callback(action)
+        _queue_callback(work.wait)
 
 
 class unobserved:

@@ -4,9 +4,9 @@ A program repeats the same few calls, and Python is slow in the cold caches betw
 kernel has each call planned once, and then only looks its route up.
 """
 
-import operator
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from commcheck._torch_dispatch import untraced
 from commcheck._torch_operators import OPERATORS, REDUCTIONS, Dispatched, Reader
 
 Launch = Callable[[], dist.Work | None]
+# By signature: what to call with the arguments.
+_Routes = dict[bytes | None, Callable[..., Any]]
 
 
 class Plan(NamedTuple):
@@ -29,7 +31,7 @@ class Plan(NamedTuple):
 class Handlers(NamedTuple):
     plan: Callable[[Dispatched], Plan | None]  # None lets a collective pass unchecked
     pass_message: Callable[[Dispatched, Launch], None]
-    is_users: Callable[[str], bool]  # of a file: the place of a call ends just above it
+    is_users: Mapping[str, bool]  # by file: the place of a call ends just above the first
 
 
 _C: Any = torch._C
@@ -43,7 +45,7 @@ _MOST_ROUTES = 2048
 
 _overheard = threading.local()
 _library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
-_routes: dict[bytes | None, Route] = {}
+_routes: _Routes = {}
 
 
 def forget_routes() -> None:
@@ -80,12 +82,22 @@ def intercept_collectives(handlers: Handlers) -> list[str]:
     return unchecked
 
 
-def _learn(routes: dict[bytes | None, Route], key: bytes | None, plan: Plan | None) -> Route | None:
-    if plan and plan.repeatable and key:
+def _learn(
+    routes: _Routes,
+    key: bytes | None,
+    plan: Plan | None,
+    unbox: Any,
+    launch: Callable[..., Any],
+    *first: Any,
+) -> Callable[..., Any]:
+    if plan is None:
+        return functools.partial(launch, *first)
+    run = functools.partial(plan.route.run, unbox, launch, *first)
+    if plan.repeatable and key:
         if len(routes) >= _MOST_ROUTES:
             routes.clear()
-        routes[key] = plan.route
-    return plan.route if plan else None
+        routes[key] = run
+    return run
 
 
 def _collective_kernel(
@@ -94,24 +106,25 @@ def _collective_kernel(
     handlers: Handlers,
     sign: Callable[..., bytes | None],
 ) -> Callable[..., Any]:
-    unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
-    read_reduction = (
-        operator.methodcaller("op") if _REDUCTIONS_ARE_READABLE else _overheard_reduction
-    )
-    identity, group_at, reduction_at = id(reader), reader.group, reader.reduction
+    unbox_group, identity = dist.ProcessGroup.unbox, id(reader)
+    group_at, reduction_at = reader.group, reader.reduction
+    method_of = _C.ScriptObject._get_method
 
     @untraced
     def kernel(keyset: Any, *given: Any) -> Any:
-        group, below = unbox_group(given[group_at]), keyset & _BELOW_GUARD
-        reduction = None if reduction_at is None else read_reduction(given[reduction_at])
+        group = unbox_group(given[group_at])
+        if reduction_at is None:
+            reduction = None
+        elif _REDUCTIONS_ARE_READABLE:
+            reduction = method_of(given[reduction_at], "op")()
+        else:
+            reduction = getattr(_overheard, "reduction", None)
         # The key set tells the tensors' kind of device and of layout.
-        routes, key = _routes, sign(identity, id(group), reduction, below.raw_repr(), given)
-        route = routes.get(key) or _learn(
-            routes, key, handlers.plan(reader.read(given, group, reduction))
-        )
-        if route is None:
-            return redispatch(below, *given)
-        return route.run(unbox_work, redispatch, below, *given)
+        routes, key = _routes, sign(identity, id(group), reduction, keyset.raw_repr(), given)
+        if (run := routes.get(key)) is None:
+            plan = handlers.plan(reader.read(given, group, reduction))
+            run = _learn(routes, key, plan, dist.Work.unbox, redispatch, keyset & _BELOW_GUARD)
+        return run(*given)
 
     return kernel
 
@@ -163,20 +176,16 @@ def _shorten_all_reduce(handlers: Handlers, sign: Callable[..., bytes | None]) -
             and not _C._autograd._profiler_enabled()
         ):
             return dispatch(group, *args, **kwargs)
-        reduction, timeout = int(options.reduceOp.op), options.timeout // _MILLISECOND
-        routes, key = _routes, sign(0, id(group), reduction, timeout, tensors)
-        if (route := routes.get(key)) is None:
-            name = REDUCTIONS.get(reduction, "")
+        # A reduction's hash is its number, and takes half as long to read.
+        reduction, timeout = options.reduceOp, options.timeout // _MILLISECOND
+        routes, key = _routes, sign(0, id(group), hash(reduction), timeout, tensors)
+        if (run := routes.get(key)) is None:
+            name = REDUCTIONS.get(int(reduction.op), "")
             call = Dispatched("all_reduce", group, tensors, tensors, None, name, True, timeout, ())
-            if (route := _learn(routes, key, handlers.plan(call))) is None:
-                return dispatch(group, *args)
-        return route.run(None, group._get_backend(cpu).allreduce, tensors, options)
+            run = _learn(routes, key, handlers.plan(call), None, group._get_backend(cpu).allreduce)
+        return run(tensors, options)
 
     kind.allreduce = allreduce
-
-
-def _overheard_reduction(_: object) -> int | None:
-    return getattr(_overheard, "reduction", None)
 
 
 def _overhear_reductions() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck._guard import layouts, payloads
@@ -16,7 +16,7 @@ from commcheck._guard.payloads import Digests
 from commcheck._guard.rank_guard import RankGuard
 from commcheck._guard.sites import Site
 from commcheck._native.guard import Entry, Followed, Route, Sight, State
-from commcheck._torch_dispatch import after_backward, plain_get_future, plain_wait
+from commcheck._torch_dispatch import plain_get_future, plain_wait, wait_after_backward
 from commcheck._torch_kernels import Plan
 from commcheck._torch_operators import Dispatched
 
@@ -57,9 +57,7 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> Plan | None:
     if (sighted := examine(guard, call)) is None:
         return None
     group, stream, on_gloo, description = sighted
-    # DDP waits for its calls in C++, where no error could reach it.
-    awaited_in_cpp = site.from_autograd and on_gloo and call.call == "all_reduce"
-    then: Callable[[Entry, Any, Any], None] | None = _wait_in_python if awaited_in_cpp else None
+    then = None
     if modes.data:
         readable = payloads.is_readable(call)
         if call.reduction is not None and readable:
@@ -67,8 +65,10 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> Plan | None:
         if payloads.has_digests(call):
             seen = readable and (call.synchronous or on_gloo)
             digests = Digests(call, group.ranks, group.place, seen)
-            then = functools.partial(_verify_when_done, guard, call, digests, awaited_in_cpp)
+            then = functools.partial(_verify_when_done, guard, call, digests)
     guard.faults.check(stream)
+    # DDP waits for its calls in C++, where no error could reach it.
+    awaited_in_cpp = site.from_autograd and call.call == "all_reduce"
     hold = call.synchronous and modes.strict
     route = Route(
         journal=guard.journal,
@@ -81,6 +81,7 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> Plan | None:
         compare=functools.partial(guard.compare, hold=hold),
         react=guard.react,
         explain=guard.explain,
+        on_followed=wait_after_backward if awaited_in_cpp else None,
         then=then,
     )
     return Plan(route, repeatable=not (modes.data or guard.faults.latest))
@@ -108,23 +109,15 @@ def _specs(tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], ...]:
         return tuple([(t.dtype, (), None) for t in tensors])
 
 
-def _wait_in_python(entry: Entry, work: Work | None, followed: Followed | None) -> None:
-    if work is not None:
-        after_backward(work.wait)
-
-
 def _verify_when_done(
     guard: RankGuard,
     call: Dispatched,
     digests: Digests,
-    awaited_in_cpp: bool,
     entry: Entry,
     work: Work | None,
     followed: Followed | None,
 ) -> None:
     """The digests are taken before the program can touch the result."""
-    if awaited_in_cpp:
-        _wait_in_python(entry, work, followed)
     if not digests.readable:
         verify(guard, entry, digests, hold=False)
     elif followed is None or work is None:

@@ -1,6 +1,5 @@
 """Where in the program a collective is made: the user's own line, and the library below it."""
 
-import functools
 import linecache
 import os
 import sys
@@ -46,11 +45,17 @@ def locate(depth: int) -> Site:
     return site
 
 
-@functools.lru_cache(maxsize=4096)
-def is_users(filename: str) -> bool:
-    generated = "torchinductor_" in filename or filename.startswith("<eval_with_key>")
-    torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep  # it may be a checkout
-    return process.is_users(filename) and not generated and not filename.startswith(torch)
+class _UsersFiles(dict[str, bool]):
+    def __missing__(self, filename: str) -> bool:
+        if len(self) >= _MOST_SITES:
+            self.clear()
+        generated = "torchinductor_" in filename or filename.startswith("<eval_with_key>")
+        torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep  # maybe a checkout
+        users = process.is_users(filename) and not generated and not filename.startswith(torch)
+        return self.setdefault(filename, users)
+
+
+is_users = _UsersFiles()
 
 
 def _describe(frames: list[FrameType]) -> Site:
@@ -58,7 +63,7 @@ def _describe(frames: list[FrameType]) -> Site:
     pinned = [frame.f_code for frame in frames]
     frames = [frame for frame in frames if _package(frame) != "commcheck"] or frames
     codes = [frame.f_code for frame in frames]
-    own = next((i for i, code in enumerate(codes) if is_users(code.co_filename)), None)
+    own = next((i for i, code in enumerate(codes) if is_users[code.co_filename]), None)
     if own is None:  # the program itself is an installed package
         own = next((i for i, f in enumerate(frames) if _package(f) not in _BELOW), len(frames) - 1)
     below = [frame for frame in reversed(frames[:own]) if frame.f_code.co_name not in _PLUMBING]
