@@ -25,6 +25,7 @@ from pathlib import Path
 
 import psutil
 
+import commcheck
 from commcheck.testing import run_ranks
 
 MODES = {
@@ -63,12 +64,14 @@ def ddp_step():
 WORKLOADS = {"all_reduce of 1 KiB": all_reduce_step, "DDP step": ddp_step}
 
 
-def serve(rank, mode, workload, directory):
-    """Runs a round for each line in its pipe, and answers with its mean and fastest step."""
-    import commcheck
-
+def start(mode):
     if MODES[mode] is not None:
         commcheck.guard(**MODES[mode])
+
+
+def serve(rank, mode, workload, directory):
+    """Runs a round for each line in its pipe, and answers with its mean and fastest step."""
+    start(mode)
     step, count = WORKLOADS[workload]()
     with open(directory / f"go{rank}") as orders, open(directory / f"done{rank}", "w", 1) as out:
         for _ in orders:
@@ -77,7 +80,7 @@ def serve(rank, mode, workload, directory):
             for _ in range(count):
                 step()
                 ends.append(time.perf_counter())
-            seconds = [end - start for start, end in itertools.pairwise(ends)]
+            seconds = [end - before for before, end in itertools.pairwise(ends)]
             print(statistics.mean(seconds), min(seconds), file=out)
 
 
@@ -118,21 +121,39 @@ def summarize(rounds, plain, column):
     return f"{median * 1e6:,.0f} us | {ratio:.3f} ({low:.3f}-{high:.3f})"
 
 
-def resident_memory(guarded, calls, rank):
+def many_calls_step():
     import torch
 
-    import commcheck
+    values = torch.zeros(0)  # the guard does the same, and Gloo is done sooner
 
-    if guarded:
-        commcheck.guard()
-    values, sizes = torch.zeros(0), []  # the guard does the same, and Gloo is done sooner
+    def step():
+        for work in [torch.distributed.all_reduce(values, async_op=True) for _ in range(99)]:
+            work.wait()
+        torch.distributed.barrier()
+
+    return step, None
+
+
+def resident_memory(mode, workload, steps, rank):
+    start(mode)
+    (step, _), sizes = workload(), []
     for _ in range(10):
-        for _ in range(calls // 1000):
-            for work in [torch.distributed.all_reduce(values, async_op=True) for _ in range(100)]:
-                work.wait()
-            torch.distributed.barrier()
+        for _ in range(steps // 10):
+            step()
         sizes.append(psutil.Process().memory_info().rss / 2**20)
     return sizes
+
+
+def show_memory(modes, calls, where):
+    """Training is there because small objects among its tensors can fragment the heap."""
+    print("MiB on rank 0 after each tenth of the run")
+    runs = {
+        f"{calls:,} calls": (many_calls_step, calls // 100),
+        f"{calls // 400:,} DDP steps": (ddp_step, calls // 400),
+    }
+    for (name, run), mode in itertools.product(runs.items(), modes):
+        sizes = run_ranks(functools.partial(resident_memory, mode, *run), **where)[0]
+        print(f"{name}, {mode}:", *(f"{size:.1f}" for size in sizes), flush=True)
 
 
 def main():
@@ -153,10 +174,8 @@ def main():
             os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
         run_ranks(lambda rank: serve(rank, mode, workload, Path(directory)), **where)
     elif options.memory:
-        print("MiB on rank 0 after each tenth of the calls")
-        for mode in ("plain", "default"):
-            job = functools.partial(resident_memory, mode != "plain", options.memory)
-            print(f"{mode}:", *(f"{size:.1f}" for size in run_ranks(job, **where)[0]), flush=True)
+        modes = ["plain", "default", *([] if options.default_only else ["--strict --data"])]
+        show_memory(modes, options.memory, where)
     else:
         print("| Workload | Mode | Mean step | Ratio | Fastest step | Ratio |\n" + "|---" * 6 + "|")
         for workload in (name for name in WORKLOADS if name.startswith(options.only or "")):

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "guard/arena.h"
 #include "guard/route.h"
 #include "guard/signature.h"
 
@@ -34,7 +35,8 @@ void bind_journal(py::module_& module) {
       .def(py::init([](py::object stream, py::object ranks, py::object description, py::object site,
                        uint64_t essence, uint64_t form, uint64_t balance, uint64_t label) {
         Sequence* sequence = &stream.cast<Sequence&>();
-        return Subject{stream, ranks, description, site, sequence, essence, form, balance, label};
+        return share(
+            Subject{stream, ranks, description, site, sequence, essence, form, balance, label});
       }));
 
   py::class_<Entry, EntryPtr>(module, "Entry")

@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "guard/arena.h"
+
 namespace commcheck::guard {
 
 double now() {
@@ -19,7 +21,7 @@ host::Mark Entry::mark() const {
 
 EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, State state) {
   Sequence& sequence = *subject->sequence;
-  auto entry = std::make_shared<Entry>(std::move(subject), number ? number : sequence.count + 1);
+  auto entry = share(Entry(std::move(subject), number ? number : sequence.count + 1));
   entry->state = state;
   sequence.count = entry->number;
 

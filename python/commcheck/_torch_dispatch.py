@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 _C: Any = torch._C
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+_queue_callback: Any = torch.autograd.Variable._execution_engine.queue_callback
 
 plain_wait = dist.Work.wait
 plain_get_future = dist.Work.get_future
