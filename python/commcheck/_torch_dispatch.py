@@ -3,11 +3,12 @@
 Unlike `_torch`, these import torch, so they are imported only once the guard starts.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from torch.distributed import distributed_c10d as c10d
 F = TypeVar("F", bound=Callable[..., Any])
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+_UNUSED_TAG = 0x7FFF_C0CC
 
 _C: Any = torch._C
 _queue_callback: Any = torch.autograd.Variable._execution_engine.queue_callback
@@ -43,6 +46,14 @@ def source_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
+def break_connections(group: Any) -> None:
+    """Ends every wait on a group: Gloo closes its connections when any receive expires."""
+    backend = group._get_backend(torch.device("cpu"))
+    with contextlib.suppress(RuntimeError):
+        work = backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG)
+        plain_wait(work, timedelta(milliseconds=1))
+
+
 def after_default_group_changes(action: Callable[[], None]) -> None:
     update = c10d._update_default_pg
 
@@ -54,10 +65,15 @@ def after_default_group_changes(action: Callable[[], None]) -> None:
     c10d._update_default_pg = update_and_act
 
 
-def intercept_new_groups(
-    handler: Callable[[str, Sequence[int], float | None, Callable[[], Any]], Any],
-) -> None:
-    """`handler` gets a subgroup's name, ranks and time-out, and the means to create it."""
+class NewGroup(NamedTuple):
+    name: str
+    ranks: Sequence[int]
+    timeout: float | None
+    on_gloo: bool  # at least for some devices
+
+
+def intercept_new_groups(handler: Callable[[NewGroup, Callable[[], Any]], Any]) -> None:
+    """`handler` gets a subgroup and the means to create it."""
     create = c10d._new_process_group_helper
     signature = inspect.signature(create)
 
@@ -65,10 +81,12 @@ def intercept_new_groups(
     def create_guarded(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         ranks, timeout = given.get("global_ranks_in_group"), given.get("timeout")
-        if not ranks or given.get("pg_tag") or str(given.get("backend")) == "fake":
+        if not ranks or given.get("pg_tag") or str(given["backend"]) == "fake":
             return create(*args, **kwargs)
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else None
-        return handler(str(given["group_name"]), ranks, seconds, lambda: create(*args, **kwargs))
+        backends = c10d.BackendConfig(given["backend"]).get_device_backend_map().values()
+        new = NewGroup(str(given["group_name"]), ranks, seconds, "gloo" in backends)
+        return handler(new, lambda: create(*args, **kwargs))
 
     c10d._new_process_group_helper = create_guarded
 

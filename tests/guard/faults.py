@@ -122,6 +122,37 @@ def message_dtype(rank):
     return True
 
 
+@fault("rank 1 does not match the recv of rank 0 in the shape")
+def short_message_from_any_source(rank):
+    if rank == 1:
+        dist.send(torch.ones(3), 0, tag=8)
+    elif rank == 0:
+        dist.irecv(values := torch.zeros(5), tag=8).wait()
+        return bool(values.all())
+    return True
+
+
+@fault(r"(?s)deadlock: ranks 0-1 .*tag 1\).*tag 2\)", "MissingRankError", lasting=True)
+def other_tag(rank):
+    if rank < 2:
+        (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, tag=1 + rank)
+    return True
+
+
+@fault("deadlock: ranks 0-1 wait for each other", "MissingRankError", lasting=True)
+def both_send_first(rank):
+    if rank < 2:
+        dist.send(torch.ones(1), 1 - rank)
+        dist.recv(torch.ones(1), 1 - rank)
+    return True
+
+
+@fault("deadlock: rank 1 and ranks 0, 2 wait for each other", "MissingRankError", lasting=True)
+def other_group(rank):
+    group = dist.new_group(timeout=timedelta(seconds=10))
+    return summed(torch.ones(1), group=group if rank == 1 else None)
+
+
 @fault("rank 1 creates other groups, or groups in a different order", lasting=True)
 def group_order(rank):
     for ranks in ([0, 1], [0, 1, 2])[:: -1 if rank == 1 else 1]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -153,6 +154,35 @@ def threads_that_share_a_tag(rank, size):
         for source, tag in [(1, 11), (None, 12)]:
             list(pool.map(exchange, [source] * 2, [tag] * 2, range(2)))
     return sorted(got)
+
+
+@plain
+def threads_that_mix_send_and_isend(rank, size):
+    def send(thread):
+        for step in range(20):
+            value = torch.tensor([100.0 * thread + step])
+            dist.isend(value, 0, tag=13).wait() if thread else dist.send(value, 0, tag=13)
+
+    got = torch.zeros(40)
+    if rank == 1:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(send, range(2)))
+    elif rank == 0:
+        time.sleep(0.1)  # so that strict mode is holding a `send` when an `isend` comes
+        for value in got.split(1):
+            dist.recv(value, 1, tag=13)
+    return got.sort().values
+
+
+@plain
+def overlapping_receives_from_any_source(rank, size):
+    got = torch.zeros(size - 1, 2)
+    if rank == 0:
+        for work in reversed([dist.irecv(row, tag=14) for row in got]):
+            work.wait()
+    else:
+        dist.send(torch.full((2,), float(rank)), 0, tag=14)
+    return got.sum()
 
 
 @plain

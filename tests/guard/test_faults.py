@@ -1,5 +1,6 @@
 """Each fault is reported with its rank and cause, on one host and on a host a rank."""
 
+import contextlib
 import os
 import re
 import sys
@@ -16,7 +17,9 @@ from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
 
 FLEETING = [
-    name for name, fault in FAULTS.items() if not fault.lasting and fault.needs != "warning"
+    name
+    for name, fault in FAULTS.items()
+    if not fault.lasting and fault.needs != "warning" and "any_source" not in name
 ]
 
 
@@ -74,6 +77,7 @@ def run_unmodified(program, capsys, mode=None, **options):
         ("short_buffer", 3, "agent"),  # Gloo aborts the rank
         ("split_sizes", 2, "agent"),
         ("short_message", 3, "agent"),
+        ("short_message_from_any_source", 1, "agent"),
         ("column_view", 1, "agent"),
         ("group_order", 1, "agent"),  # ranks are blocked in C++
         ("extra_training_step", 2, "agent"),
@@ -237,3 +241,29 @@ def test_a_known_fault_replaces_the_backend_s_lost_connection():
 
     first, _, last = launch(run, SIZE, may_die=[1])
     assert first == last == (1,)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_each_rank_creates_only_its_own_group(hosts, capsys):
+    def run(rank):
+        commcheck.guard()
+        dist.barrier()
+        with contextlib.suppress(RuntimeError):
+            dist.barrier(dist.new_group([0, 1] if rank < 2 else [2, 3]))
+
+    launch(run, 4, hosts=hosts, may_die=range(4))
+    assert "new_group (call 1): ranks 2-3 create other groups" in capsys.readouterr().err
+
+
+def test_an_unfinished_call_is_not_given_as_finished(monkeypatch):
+    monkeypatch.setenv("COMMCHECK_TIMEOUT", "1")
+
+    def run(rank):
+        commcheck.guard()
+        dist.barrier()
+        if rank == 1:
+            dist.irecv(torch.ones(1), 0)
+            time.sleep(60)
+        return caught(dist.barrier)
+
+    assert "last finished barrier (call 1)" in str(launch(run, 2, abandon=[1])[0])

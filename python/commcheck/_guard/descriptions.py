@@ -91,6 +91,12 @@ def new_group(ranks: Sequence[int]) -> Description:
     return Description({"call": "new_group", "ranks": list(ranks)}, fingerprint(list(ranks)))
 
 
+def claim_to_name(ranks: Sequence[int], connects: bool) -> Description:
+    """Only the ranks that look for each other under a new group's name must agree on it."""
+    group = new_group(ranks)
+    return Description(group.fields, fingerprint("name"), group.essence if connects else 0)
+
+
 def with_flaw(description: Description, kind: str, text: str, rank: int) -> Description:
     """No other rank's essence equals the result's, so none takes the call for agreed."""
     return description._replace(essence=fingerprint(description.essence, rank), flaw=(kind, text))

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from commcheck._agreement.verdict import Verdict, unpack_verdict
@@ -88,11 +89,15 @@ class Faults:
             with contextlib.suppress(OSError):
                 os.write(2, text.encode(errors="backslashreplace"))
 
-    def enforce(self) -> None:
-        """Ends a process that is blocked in the backend, or makes no further call."""
-        if (fault := self.undelivered) and time.monotonic() > self._since + _GRACE:
+    def enforce(self, interrupt: Callable[[], None]) -> None:
+        """Ends a process that makes no further call, or is blocked in spite of `interrupt`."""
+        if (fault := self.undelivered) is None:
+            return
+        if time.monotonic() > self._since + _GRACE:
             self.log(fault)
             _exit_with_failure()
+        if time.monotonic() > self._since + _GRACE / 2:
+            interrupt()
 
     def close(self) -> None:
         if fault := self.undelivered:

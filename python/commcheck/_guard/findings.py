@@ -24,7 +24,7 @@ _FLAWS = {
 
 def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
     """`where` follows the call's number in titles."""
-    if kind is Kind.NEW_GROUPS:
+    if kind in (Kind.NEW_GROUPS, Kind.RIVALS):
         return _groups(records)
     if kind is Kind.DIGESTS:
         return _payloads(where, records)
@@ -173,7 +173,9 @@ def _groups(records: Records) -> Verdict | None:
     """Only a member can be left waiting, so ranks may differ on a group that they are not in."""
     lists = {rank: tuple(record["fields"]["ranks"]) for rank, record in records.items()}
     expected = {members for rank, members in lists.items() if rank in members}
-    if all(lists.get(rank, members) == members for members in expected for rank in members):
+    rivals = {record["mark"][2] for record in records.values()} - {0}
+    alike = all(lists.get(rank, members) == members for members in expected for rank in members)
+    if alike and len(rivals) < 2:
         return None
     odd = odd_ones_out(lists)
     verb = "creates" if len(odd) == 1 else "create"

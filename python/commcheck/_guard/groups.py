@@ -71,7 +71,7 @@ class Group:
         return stream
 
     def lose_order(self, tag: int) -> None:
-        """After an `irecv` from any source, nobody knows whose message is next."""
+        """After a receive from any source has overlapped another, nobody knows which got what."""
         if len(self._unordered_tags) < 2 * _MOST_STREAMS:
             self._unordered_tags.add(tag)
 

@@ -53,6 +53,11 @@ class Hearing:
         # A rank that cannot speak for itself may have made the call.
         return [rank for rank in self.missing if rank in self.counts and state is State.UNSEEN]
 
+    def blocked(self) -> list[object]:
+        """The calls in which missing ranks are stuck."""
+        accounts = [self.accounts[rank] for rank in self.missing if rank in self.accounts]
+        return [account["block"] for account in accounts if account["block"]]
+
     def report(self, absent: list[int]) -> Verdict:
         entry = self.entry
         sightings = {rank: self._sighting(rank) for rank in absent}
@@ -75,5 +80,5 @@ class Hearing:
         sighting = self.sightings[rank]._replace(joined=True)
         if not sighting.answer:
             return sighting
-        recent = self.accounts[rank]["recent"] if rank in self.accounts else []
-        return sighting._replace(answer={**sighting.answer, "last": recent[-1] if recent else ""})
+        last = self.accounts[rank]["finished"] if rank in self.accounts else ""
+        return sighting._replace(answer={**sighting.answer, "last": last})

@@ -15,12 +15,13 @@ from commcheck._agreement import inquiry
 from commcheck._agreement.record import seal, unseal
 from commcheck._agreement.store import StoreLost
 from commcheck._agreement.verdict import MISMATCH, MISSING, Verdict
-from commcheck._guard import findings
+from commcheck._guard import deadlocks, findings
+from commcheck._guard.deadlocks import Block, Waits, Witness
 from commcheck._guard.faults import Fault, Faults, unpack_fault
 from commcheck._guard.hearing import Hearing
 from commcheck._guard.journal import Journal, Kind, record, title
 from commcheck._native.guard import Entry, State
-from commcheck._wording import message
+from commcheck._wording import group_ranks, message
 
 if TYPE_CHECKING:
     from commcheck._agreement.watcher import Watcher
@@ -42,6 +43,7 @@ class Inquest:
         journal: Journal,
         exchange: Exchange,
         faults: Faults,
+        waits: Waits,
     ) -> None:
         """`epoch` counts the default groups that this process has had."""
         self.loose_receiver = False  # whether this rank has received a message without a record
@@ -51,6 +53,7 @@ class Inquest:
         self._journal = journal
         self._exchange = exchange
         self._faults = faults
+        self._waits = waits
 
     def answer(self, question: dict[str, Any]) -> dict[str, Any]:
         """The watcher's part in another rank's inquest."""
@@ -59,10 +62,7 @@ class Inquest:
             return {}
         if asked and self._of_this_run(asked) and (fault := unpack_fault(asked.get("fault"))):
             self._adopt(fault)
-        account = self._journal.account(*((asked["stream"], asked["number"]) if asked else ()))
-        latest = self._faults.latest
-        facts = {"fault": latest and latest.pack(), "loose": self.loose_receiver}
-        return {"guard": account | facts | self._credentials()}
+        return {"guard": self._account(*((asked["stream"], asked["number"]) if asked else ()))}
 
     def suspect(self, entry: Entry) -> None:
         """Looks into a call whose marks differ. One rank does so for all, if it can."""
@@ -107,6 +107,21 @@ class Inquest:
         elif not hearing.missing:
             entry.settled = True
         return hearing
+
+    def search_for_deadlock(self) -> bool:
+        """Returns whether this rank is stuck, and so could search."""
+        rank, block = self._watcher.rank, self._waits.block()
+        if block is None or self._faults.undelivered:
+            return False
+        found = deadlocks.find(rank, block, self._hear_blocked)
+        entry = self._journal.find(self._journal.streams[block.stream].base + block.number)
+        if found and entry and not self._is_judged(entry):
+            verdict, blocks = found
+            self._faults.log(Fault(verdict, *block.call, False))
+            for call, ranks in group_ranks({r: each.call for r, each in blocks.items()}).items():
+                self._ask(*call, ranks, fault=Fault(verdict, *call, False).pack())
+            self._faults.note(Fault(verdict, *block.call, False), entry.stream, entry)
+        return True
 
     def warn_of_crossing(self, entry: Entry) -> None:
         hearing, give_up = self._hear(entry), time.monotonic() + _STRAGGLERS / 2
@@ -174,12 +189,19 @@ class Inquest:
         # The launcher ends the others as soon as one rank raises, so the log comes first.
         if fault.verdict.message == verdict.message:
             self._faults.log(fault)
-        self._ask(entry, audience, inquiry.PATIENCE, fault=fault.pack())
+        self._ask(entry.stream.name, entry.number, audience, fault=fault.pack())
         self._faults.note(fault, entry.stream, entry)
 
+    def _account(self, stream: str | None = None, number: int = 0) -> dict[str, Any]:
+        block = self._waits.block()  # before the counts: a rank that is blocked adds no call
+        latest = self._faults.latest
+        facts = {"block": block, "fault": latest and latest.pack(), "loose": self.loose_receiver}
+        return self._journal.account(stream, number) | facts | self._credentials()
+
     def _hear(self, entry: Entry, patience: float = inquiry.PATIENCE) -> Hearing:
-        sightings = self._ask(entry, self._witnesses(entry), patience)
-        accounts = {self._watcher.rank: self._journal.account(entry.stream.name, entry.number)}
+        call = entry.stream.name, entry.number
+        sightings = self._ask(*call, self._witnesses(entry), patience)
+        accounts = {self._watcher.rank: self._account(*call)}
         for rank, sighting in sightings.items():
             account = sighting.answer.get("guard")
             if account and self._of_this_run(account) and self._is_current(sighting):
@@ -191,10 +213,26 @@ class Inquest:
                 sightings[rank] = inquiry.Sighting()
         return Hearing(entry, sightings, accounts)
 
+    def _hear_blocked(self, block: Block) -> dict[int, Witness]:
+        sightings = self._ask(*block.call, block.needs)
+        accounts = {r: each.answer.get("guard") for r, each in sightings.items() if each.answered}
+        if self._watcher.rank in block.needs:
+            accounts[self._watcher.rank] = self._account(*block.call)
+        return {
+            rank: Witness(Block(*each["block"]), each["counts"].get(block.stream, 0) < block.number)
+            for rank, each in accounts.items()
+            if each and self._of_this_run(each) and each["block"] and not each["loose"]
+        }
+
     def _ask(
-        self, entry: Entry, ranks: Iterable[int], patience: float, **news: object
+        self,
+        stream: str,
+        number: int,
+        ranks: Iterable[int],
+        patience: float = inquiry.PATIENCE,
+        **news: object,
     ) -> dict[int, inquiry.Sighting]:
-        asked = {"stream": entry.stream.name, "number": entry.number, **self._credentials(), **news}
+        asked = {"stream": stream, "number": number, **self._credentials(), **news}
         question = {"group": "", "closed": "", "guard": asked}
         others = [rank for rank in ranks if rank != self._watcher.rank]
         met = bool(self._exchange.run)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -109,12 +109,8 @@ def _on_message(call: Dispatched, launch: Launch) -> None:
         pass_message(guard, call, launch, locate(2))
 
 
-def _on_new_group(
-    name: str, ranks: Sequence[int], timeout: float | None, create: Callable[[], Any]
-) -> Any:
-    if (guard := _guard) is None:
-        return create()
-    return guard.create_group(name, ranks, timeout, create, locate(2))
+def _on_new_group(new: _torch_dispatch.NewGroup, create: Callable[[], Any]) -> Any:
+    return create() if (guard := _guard) is None else guard.create_group(new, create, locate(2))
 
 
 def _wait(work: Work, *limit: Any, **named: Any) -> bool:
@@ -127,10 +123,11 @@ def _wait(work: Work, *limit: Any, **named: Any) -> bool:
 
 
 def _get_future(work: Work) -> Any:
-    followed = guard.works.followed.get(id(work)) if (guard := _guard) else None
-    return (
-        plain_get_future(work) if followed is None or followed.future is None else followed.future
-    )
+    if (guard := _guard) is None:
+        return plain_get_future(work)
+    guard.waits.has_callbacks = True
+    followed = guard.works.followed.get(id(work))
+    return followed.future if followed and followed.future is not None else plain_get_future(work)
 
 
 def _on_checked_call(name: str, group: object) -> None:

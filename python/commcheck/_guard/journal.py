@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from commcheck._guard.descriptions import Description, fingerprint
 from commcheck._guard.sites import Site
 from commcheck._native import guard as native
-from commcheck._native.guard import Entry
+from commcheck._native.guard import Entry, State
 
 if TYPE_CHECKING:
     from commcheck._guard.faults import Fault
@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     COLLECTIVES = enum.auto()
     MESSAGES = enum.auto()  # of one sender to one receiver, under one tag
     NEW_GROUPS = enum.auto()
+    RIVALS = enum.auto()  # the new groups again, compared across the job: see RankGuard
     DIGESTS = enum.auto()  # of the calls of another sequence, under their numbers
 
 
@@ -41,10 +42,11 @@ class Stream(native.Sequence):
         self.ranks = ranks
         self.where = where  # for titles
         self.fault: Fault | None = None
-        self.calls = self  # the sequence that the digests are of
+        self.calls = self  # the sequence that digests or rivals are of
         self.digests: Stream | None = None
         self.may_hold = True
         self.turn = threading.RLock()  # from a message's numbering to its launch
+        self.hurried: set[object] = set()  # calls that want the turn, and must not wait for a peer
         # The backend's time-out in seconds; None if it may have none.
         self.timeout: Callable[[], float | None] = lambda: None
 
@@ -56,6 +58,10 @@ class Stream(native.Sequence):
 
 def title(entry: Entry) -> str:
     return f"{entry.description.fields['call']} (call {entry.number}{entry.stream.where})"
+
+
+def _locate(entry: Entry) -> str:
+    return f"{title(entry)} at {entry.site.text}"
 
 
 def record(entry: Entry) -> dict[str, Any]:
@@ -99,9 +105,11 @@ class Journal(native.Journal):
             entries = self.latest(_BEQUEATHED)
         else:
             entries = self.up_to(streams[0], number, _COMPARED) if streams else []
-        calls = [each for each in self.latest(4 * _SHOWN) if each.stream.kind is not Kind.DIGESTS]
+        calls = [each for each in self.latest(_BEQUEATHED) if each.stream.calls is each.stream]
+        finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
         return {
             "counts": counts,
             "records": [record(entry) for entry in entries],
-            "recent": [f"{title(entry)} at {entry.site.text}" for entry in calls[-_SHOWN:]],
+            "recent": [_locate(entry) for entry in calls[-_SHOWN:]],
+            "finished": _locate(finished[-1]) if finished else "",
         }

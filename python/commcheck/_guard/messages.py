@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from commcheck._guard.descriptions import Description
@@ -42,8 +43,7 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
         return
     # NCCL's `send` returns before the message has left, and programs rely on that.
     hold = modes.strict and site.blocking and on_gloo
-    # Threads must launch in the order of their numbers, but an `isend` never waits for a held call.
-    with stream.turn if hold or not modes.strict else contextlib.nullcontext():
+    with _turn(stream, hold):
         entry = guard.post(stream, description, site, hold, State.PENDING if hold else State.IDLE)
         digests = Digests(call, group.ranks, group.place, on_gloo) if modes.data else None
         if digests and (call.call == "send" or not on_gloo):
@@ -68,14 +68,14 @@ def _receive_from_anybody(
     description: Description,
     lane: Stream,
 ) -> None:
-    """A blocking receive is compared afterwards, once its sender is known."""
+    """It is compared afterwards, once its sender is known."""
     guard.inquest.loose_receiver = True
     tag = call.extra[0]
-    # Threads that receive at the same time may wake in another order than their messages came.
-    if site.blocking and group.open_receives.setdefault(tag, call) is not call:
+    # Receives that overlap may be waited for in another order than their messages came.
+    if group.open_receives.setdefault(tag, call) is not call:
         group.lose_order(tag)
     work = launch()
-    if work is None or not site.blocking or not lane.name.endswith("/gloo"):
+    if work is None or not lane.name.endswith("/gloo"):
         group.lose_order(tag)
         return
 
@@ -92,6 +92,19 @@ def _receive_from_anybody(
     unposted.settled, unposted.timeout = True, math.inf
     followed = guard.works.follow(work, unposted, group.reference, True)
     followed.then = compare
+
+
+@contextlib.contextmanager
+def _turn(stream: Stream, patient: bool) -> Iterator[None]:
+    """Threads must launch in the order of their numbers. A held call makes way for an `isend`."""
+    caller = object()
+    if not patient:
+        stream.hurried.add(caller)
+    try:
+        with stream.turn:
+            yield
+    finally:
+        stream.hurried.discard(caller)
 
 
 def _launch(guard: RankGuard, entry: Entry, launch: Launch) -> Work | None:

@@ -42,6 +42,7 @@ class _Watch:
         self.slowest: int | None = None
         self.warned = False
         self.deferred = False
+        self.searched: list[object] = []  # the blocks in which no deadlock was found
 
 
 class Suspicions:
@@ -134,7 +135,7 @@ class Monitor:
             self._follow_up(watch)
         if self._faults.latest:
             self._works.abandon()
-            self._faults.enforce()
+            self._faults.enforce(self._works.interrupt)
 
     def _check_open_calls(self, linger: float) -> None:
         exchange = self._exchange
@@ -201,6 +202,9 @@ class Monitor:
         watch.deferred = overdue
         patience = min(inquiry.PATIENCE, max(limit - waited, 0.3)) if overdue else inquiry.PATIENCE
         hearing = self._inquest.examine(entry, overdue, patience)
+        blocked = hearing.blocked()
+        if blocked and blocked != watch.searched and self._inquest.search_for_deadlock():
+            watch.searched = blocked
         slowest = min(hearing.counts.get(rank, 0) for rank in entry.ranks)
         if (
             watch.slowest is not None

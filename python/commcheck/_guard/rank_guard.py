@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
 from commcheck._errors import CommCheckError
 from commcheck._guard import descriptions, tally
+from commcheck._guard.deadlocks import Waits
 from commcheck._guard.descriptions import Description
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults, cover_forked_exit
@@ -21,6 +22,7 @@ from commcheck._guard.monitor import Monitor, Suspicions
 from commcheck._guard.sites import Site
 from commcheck._guard.works import Followed, Works, note_error
 from commcheck._native.guard import Entry, State
+from commcheck._torch_dispatch import NewGroup
 from commcheck._torch_kernels import forget_routes
 
 if TYPE_CHECKING:
@@ -40,14 +42,18 @@ class RankGuard:
         self.groups: dict[int, Group] = {}  # by the id of the process group
         self.journal = Journal()
         self.faults = Faults(watcher.rank)
-        self.works = Works(self.journal)
+        self.waits = Waits(watcher.rank)
+        self.works = Works(self.journal, self.waits)
         suspicions = self._suspicions = Suspicions()
         self.exchange = Exchange(watcher, size, suspicions.add)
-        self.inquest = Inquest(watcher, size, epoch, self.journal, self.exchange, self.faults)
+        self.inquest = Inquest(
+            watcher, size, epoch, self.journal, self.exchange, self.faults, self.waits
+        )
         self._monitor = Monitor(
             self.journal, self.exchange, self.inquest, self.faults, self.works, suspicions
         )
         self._link = watcher.link
+        self._size = size
         self._greeting_wait = _GREETING_WAIT
         cover_forked_exit()
 
@@ -115,26 +121,23 @@ class RankGuard:
             entry.settled = True
             self.check(entry)
 
-    def create_group(
-        self,
-        name: str,
-        ranks: Sequence[int],
-        timeout: float | None,
-        create: Callable[[], Any],
-        site: Site,
-    ) -> Any:
+    def create_group(self, new: NewGroup, create: Callable[[], Any], site: Site) -> Any:
         # Most groups are named by a count that all ranks keep, and the others by their members.
-        counted = name.isdecimal() and len(name) < 10
-        stream = self.journal.stream("new_group" if counted else name, Kind.NEW_GROUPS, ())
+        counted = new.name.isdecimal() and len(new.name) < 10
+        stream = self.journal.stream("new_group" if counted else new.name, Kind.NEW_GROUPS, ())
         self.faults.check(stream)
-        stream.ranks = tuple(ranks)
-        subject = stream.subject(descriptions.new_group(ranks), site)
-        entry = self.journal.add(subject, int(name) if counted else 0, State.PENDING)
-        entry.timeout = timeout
-        entry.settled = self.rank not in ranks or len(ranks) == 1
+        stream.ranks = tuple(new.ranks)
+        subject = stream.subject(descriptions.new_group(new.ranks), site)
+        entry = self.journal.add(subject, int(new.name) if counted else 0, State.PENDING)
+        entry.timeout = new.timeout
+        has_peers = self.rank in new.ranks and len(new.ranks) > 1
+        entry.settled = not has_peers
         self.compare(entry, hold=False)
+        if counted:
+            self._claim_name(entry, has_peers and new.on_gloo)
         try:
-            created = create()
+            with self.waits.awaiting(entry):
+                created = create()
         except Exception as error:
             self.explain(entry, error)
             raise
@@ -152,19 +155,31 @@ class RankGuard:
             entry.timeout = math.inf
             self.compare(entry, hold=False)
 
+    def _claim_name(self, creation: Entry, connects: bool) -> None:
+        """Two groups of one name may each agree within, but Gloo mixes their members up."""
+        stream = self.journal.stream("new_group/rivals", Kind.RIVALS, range(self._size))
+        stream.calls = creation.stream
+        subject = stream.subject(
+            descriptions.claim_to_name(creation.ranks, connects), creation.site
+        )
+        entry = self.journal.add(subject, creation.number, State.IDLE)
+        self.compare(entry, hold=False)
+
     def _investigate(self, entry: Entry) -> None:
         self.inquest.suspect(entry)
         self.check(entry)
 
     def _hold(self, entry: Entry) -> None:
         """The monitor finds out why a call is not agreed, and keeps its deadline."""
+        stream = entry.stream
         try:
-            while entry.stream.may_hold and self.exchange.can_agree(entry):
-                if self.exchange.agreed(entry, 0.02):
-                    break
-                if entry.settled or self._link.lost or not self._expects_guards():
-                    break
-                self.check(entry)
+            with self.waits.awaiting(entry):
+                while stream.may_hold and not stream.hurried and self.exchange.can_agree(entry):
+                    if self.exchange.agreed(entry, 0.02):
+                        break
+                    if entry.settled or self._link.lost or not self._expects_guards():
+                        break
+                    self.check(entry)
             self.check(entry)
         finally:
             entry.held = False

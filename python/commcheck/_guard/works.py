@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import re
 import sys
@@ -10,10 +11,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from commcheck._guard.deadlocks import Waits
 from commcheck._guard.journal import Journal, Kind
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch_dispatch import plain_wait
+from commcheck._torch_dispatch import break_connections, plain_wait
 from commcheck._wording import name_exception
 
 _SLICE = timedelta(seconds=0.1)
@@ -23,32 +25,24 @@ _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken 
 
 
 class Works(native.Works):
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, waits: Waits) -> None:
         super().__init__(plain_wait, _SLICE)
+        self._waits = waits
         self._journal = journal
 
     def wait(self, followed: Followed, check: Callable[[Entry], None], *limit: Any) -> bool:
         """Waits as `Work.wait` does. `check` raises the guard's errors."""
-        entry, work = followed.entry, followed.work
+        entry = followed.entry
         if entry.state is State.IDLE:
             entry.state, entry.started = State.PENDING, time.monotonic()
             entry.timeout = float("inf") if limit else None  # the program expects it to expire
             self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
             entry.state = State.PENDING
-        while True:
-            try:
-                finished = plain_wait(work, *(limit if limit or followed.opaque else (_SLICE,)))
-                break
-            except RuntimeError as error:
-                if followed.opaque or _SLICE_OVER not in str(error):
-                    self._fail(followed, error)
-                    raise
-                if limit:
-                    raise
-            check(entry)
+        with contextlib.nullcontext() if limit else self._waits.awaiting(entry):
+            finished = self._wait_in_slices(followed, check, limit)
         entry.state = State.DONE
-        if self.followed.pop(id(work), None) and followed.then:
+        if self.followed.pop(id(followed.work), None) and followed.then:
             followed.then()
         return finished
 
@@ -74,6 +68,30 @@ class Works(native.Works):
             if stuck and followed.entry.stream.fault and not followed.abandoned:
                 followed.abandoned = True  # it stays followed, so that a later wait gets the fault
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((followed.work, followed.group())))
+
+    def interrupt(self) -> None:
+        """Ends a wait of the main thread that cannot be sliced, at the price of its group."""
+        if current := self._waits.current:
+            for followed in self.followed.copy().values():
+                awaited = followed.opaque and followed.entry.key == current[0].key
+                if awaited and (group := followed.group()) is not None:
+                    break_connections(group)
+
+    def _wait_in_slices(
+        self, followed: Followed, check: Callable[[Entry], None], limit: tuple[Any, ...]
+    ) -> bool:
+        while True:
+            try:
+                return plain_wait(
+                    followed.work, *(limit if limit or followed.opaque else (_SLICE,))
+                )
+            except RuntimeError as error:
+                if followed.opaque or _SLICE_OVER not in str(error):
+                    self._fail(followed, error)
+                    raise
+                if limit:
+                    raise
+            check(followed.entry)
 
     def _fail(self, followed: Followed, error: RuntimeError) -> None:
         self.followed.pop(id(followed.work), None)

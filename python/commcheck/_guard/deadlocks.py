@@ -1,0 +1,149 @@
+"""Finds ranks that wait for each other in different calls, long before any time-out.
+
+Only certain deadlocks count: each rank needs the next, and has no thread that could help it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from commcheck._agreement.verdict import MISSING, Verdict
+from commcheck._guard.journal import Kind, title
+from commcheck._native.guard import Entry
+from commcheck._wording import group_ranks, message, name_ranks, table_of
+
+# A call that has been waited for so long is not merely slow to return.
+_LEAST_WAIT = 1.0
+_MOST_ASKED = 64  # beyond the members of two calls
+
+# The threads that these modules start never make a collective call.
+_BYSTANDERS = {
+    "commcheck._agreement.watching",
+    "commcheck._agreement.workers",
+    "commcheck._guard.monitor",
+    "multiprocessing.queues",
+    "torch.utils.data._utils.pin_memory",
+    "tqdm._monitor",
+}
+
+
+class Block(NamedTuple):
+    """The call that a rank is stuck in, for as long as any of `needs` has not made it."""
+
+    stream: str
+    number: int
+    needs: Sequence[int]
+    title: str
+    site: str
+
+    @property
+    def call(self) -> tuple[str, int]:
+        return self.stream, self.number
+
+
+class Witness(NamedTuple):
+    block: Block
+    is_absent: bool  # from the call that it was asked about
+
+
+class Deadlock(NamedTuple):
+    verdict: Verdict
+    blocks: dict[int, Block]  # by rank
+
+
+class Waits:
+    """What the main thread is waiting for, with no time limit of the program's."""
+
+    def __init__(self, rank: int) -> None:
+        self.current: tuple[Entry, float] | None = None
+        self.has_callbacks = False  # they run on the backend's threads, and may make calls
+        self._rank = rank
+
+    @contextlib.contextmanager
+    def awaiting(self, entry: Entry) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.current = entry, time.monotonic()
+        try:
+            yield
+        finally:
+            self.current = None
+
+    def block(self) -> Block | None:
+        if (current := self.current) is None or self.has_callbacks:
+            return None
+        entry, since = current
+        if time.monotonic() < since + _LEAST_WAIT or entry.timeout == math.inf or not _is_alone():
+            return None
+        needs = [each for each in _needs(entry, self._rank) if each != self._rank]
+        return Block(entry.stream.name, entry.number, needs, title(entry), entry.site.text)
+
+
+def find(rank: int, block: Block, ask: Callable[[Block], Mapping[int, Witness]]) -> Deadlock | None:
+    """One that `rank` is part of. `ask` returns the blocked ranks among those that a call needs."""
+    blocks, paths = {rank: block}, {block.call: [block]}
+    queue, asked = [block], 0
+    for step in queue:  # it grows
+        path = paths[step.call]
+        asked += len(step.needs) * (len(path) > 2)
+        if asked > _MOST_ASKED:
+            break
+        witnesses = ask(step)
+        blocks |= {other: witness.block for other, witness in witnesses.items() if other != rank}
+        if witnesses.get(rank) == (block, True):
+            calls = {each.call for each in path}
+            return _report({r: each for r, each in blocks.items() if each.call in calls})
+        for further, is_absent in witnesses.values():
+            if is_absent and further.call not in paths:
+                paths[further.call] = [*path, further]
+                queue.append(further)
+    return None
+
+
+def _report(blocks: dict[int, Block]) -> Deadlock:
+    camps = group_ranks({rank: block.call for rank, block in sorted(blocks.items())}).values()
+    largest, second = sorted(camps, key=len, reverse=True)[:2]
+    culprits = sorted(blocks.keys() - (largest if len(largest) > len(second) else ()))
+    sides = name_ranks(culprits) + f" and {name_ranks(largest)}" * (len(culprits) < len(blocks))
+    headline = f"deadlock: {sides} wait for each other in calls that do not match"
+    lines = table_of({r: f"waiting in {b.title} at {b.site}" for r, b in sorted(blocks.items())})
+    return Deadlock(Verdict(MISSING, (), culprits, message(headline, lines)), blocks)
+
+
+def _needs(entry: Entry, rank: int) -> Sequence[int]:
+    """A rooted call can finish without some members, so it is not certain to need them all."""
+    fields, kind = entry.description.fields, entry.stream.kind
+    if kind is Kind.DIGESTS:
+        return ()
+    if kind is not Kind.COLLECTIVES or len(entry.ranks) == 2:
+        return entry.ranks
+    if entry.description.received is not None:
+        return list(entry.description.received)
+    root = fields.get("root")
+    if root is None or (root == rank and fields["call"] in ("gather", "reduce")):
+        return entry.ranks
+    return [root]
+
+
+def _is_alone() -> bool:
+    main = threading.main_thread().ident
+    frames = sys._current_frames()
+    return all(_starter(frame) in _BYSTANDERS for ident, frame in frames.items() if ident != main)
+
+
+def _starter(frame: FrameType | None) -> Any:
+    """The module of a thread's own outermost function."""
+    module = None
+    while frame is not None:
+        if (name := frame.f_globals.get("__name__")) != "threading":
+            module = name
+        frame = frame.f_back
+    return module

@@ -1,0 +1,137 @@
+"""A certain deadlock is raised long before the time-out, and nothing else is taken for one."""
+
+import re
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import commcheck
+from commcheck._guard import deadlocks
+from commcheck._guard.deadlocks import Block, Witness
+from commcheck.testing._launch import launch
+from guard.faults import FAULTS, SIZE
+
+# Long enough for the guard to search twice.
+PAUSE = 2.5
+
+
+@pytest.mark.parametrize(
+    ("name", "strict", "hosts", "stuck", "culprits"),
+    [
+        ("other_tag", False, 1, 2, (0, 1)),
+        ("both_send_first", False, 3, 2, (0, 1)),
+        ("both_send_first", True, 1, 2, (0, 1)),
+        ("other_group", False, 2, 3, (1,)),
+    ],
+)
+def test_every_stuck_rank_raises_the_same_error(name, strict, hosts, stuck, culprits):
+    def run(rank):
+        from tqdm import tqdm
+
+        commcheck.guard(strict=strict)
+        dist.barrier()
+        try:
+            for _ in tqdm(range(1)):  # its thread is no way out
+                FAULTS[name].program(rank)
+        except commcheck.MissingRankError as error:
+            return error
+
+    errors = launch(run, SIZE, hosts=hosts, group_timeout=1800)[:stuck]
+    assert {(str(error), error.ranks) for error in errors} == {(str(errors[0]), culprits)}
+    assert re.search(FAULTS[name].cause, str(errors[0])), errors[0]
+
+
+def test_a_rank_that_skips_new_group(capsys):
+    def run(rank):
+        commcheck.guard()
+        if rank != 1:
+            dist.new_group()
+        with pytest.raises(commcheck.MissingRankError):
+            dist.barrier()
+
+    launch(run, SIZE, may_die=[0, 2], group_timeout=1800)
+    assert re.search(r"deadlock: rank 1 and .*\n.*new_group", capsys.readouterr().err)
+
+
+def a_thread_will_send(rank):
+    if rank == 0:
+        threading.Timer(PAUSE, dist.send, [torch.ones(1), 1]).start()
+    if rank < 2:
+        dist.recv(torch.ones(1), 1 - rank)
+    if rank == 1:
+        dist.send(torch.ones(1), 0)
+
+
+def a_callback_will_send(rank):
+    if rank == 2:
+        time.sleep(PAUSE)
+    work, sends = dist.barrier(async_op=True), []
+    if rank == 0:
+        work.get_future().then(lambda _: sends.append(dist.isend(torch.ones(1), 1)))
+    if rank < 2:
+        dist.recv(torch.ones(1), 1 - rank)
+    if rank == 1:
+        dist.send(torch.ones(1), 0)
+    work.wait()
+
+
+def a_gather_needs_only_its_root(rank):
+    """Rank 1 leaves it once the root has come, and only then lets rank 2 in."""
+    if rank == 0:
+        time.sleep(PAUSE)
+    elif rank == 2:
+        dist.recv(torch.ones(1), 1)
+    dist.gather(torch.ones(1), list(torch.ones(SIZE, 1)) if rank == 0 else None)
+    if rank == 1:
+        dist.send(torch.ones(1), 2)
+
+
+def a_wait_will_give_up(rank):
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    work = dist.barrier(async_op=True)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(seconds=PAUSE))
+        dist.send(torch.ones(1), 1)
+    work.wait()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [a_thread_will_send, a_callback_will_send, a_gather_needs_only_its_root, a_wait_will_give_up],
+)
+def test_a_wait_that_will_end(program, capsys):
+    def run(rank):
+        commcheck.guard()
+        dist.barrier()
+        program(rank)
+        dist.barrier()
+
+    launch(run, SIZE, group_timeout=1800)
+    assert "commcheck guard" not in capsys.readouterr().err
+
+
+@given(st.dictionaries(st.integers(0, 5), st.sets(st.integers(0, 5), max_size=3), min_size=1))
+def test_the_search_finds_just_the_cycles_through_its_rank(waits):
+    """Each rank of `waits` is blocked in a call of its own, and needs the given others."""
+    blocks = {r: Block(str(r), 1, sorted(needs - {r}), "", "") for r, needs in waits.items()}
+    start = next(iter(blocks))
+    reached = set(blocks[start].needs)
+    for _ in blocks:
+        reached |= {other for rank in reached & blocks.keys() for other in blocks[rank].needs}
+
+    def ask(block):
+        return {rank: Witness(blocks[rank], True) for rank in block.needs if rank in blocks}
+
+    found = deadlocks.find(start, blocks[start], ask)
+    assert bool(found) == (start in reached)
+    if found:
+        assert start in found.verdict.ranks
+        assert all(found.blocks.keys() & block.needs for block in found.blocks.values())
