@@ -45,12 +45,12 @@ def all_reduce_step():
     return lambda: torch.distributed.all_reduce(values), 100
 
 
-def ddp_step():
+def ddp_step(**options):
     import torch
     from torch import nn
 
     layers = [layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.ReLU())]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=0.5)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), **options)
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(512, 256)
 
     def step():
@@ -61,7 +61,12 @@ def ddp_step():
     return step, 4
 
 
-WORKLOADS = {"all_reduce of 1 KiB": all_reduce_step, "DDP step": ddp_step}
+WORKLOADS = {
+    "all_reduce of 1 KiB": all_reduce_step,
+    "DDP step": ddp_step,
+    # The guard's cost is by the bucket, and these are a fiftieth of the usual size.
+    "DDP step, 0.5 MiB buckets": functools.partial(ddp_step, bucket_cap_mb=0.5),
+}
 
 
 def start(mode):
@@ -149,7 +154,7 @@ def show_memory(modes, calls, where):
     print("MiB on rank 0 after each tenth of the run")
     runs = {
         f"{calls:,} calls": (many_calls_step, calls // 100),
-        f"{calls // 400:,} DDP steps": (ddp_step, calls // 400),
+        f"{calls // 400:,} DDP steps": (WORKLOADS["DDP step, 0.5 MiB buckets"], calls // 400),
     }
     for (name, run), mode in itertools.product(runs.items(), modes):
         sizes = run_ranks(functools.partial(resident_memory, mode, *run), **where)[0]
@@ -180,7 +185,7 @@ def main():
         print("| Workload | Mode | Mean step | Ratio | Fastest step | Ratio |\n" + "|---" * 6 + "|")
         for workload in (name for name in WORKLOADS if name.startswith(options.only or "")):
             # DETAIL crashes in DDP's constructor on Gloo.
-            modes = [mode for mode in MODES if (mode, workload) != ("DETAIL", "DDP step")]
+            modes = [mode for mode in MODES if mode != "DETAIL" or "DDP" not in workload]
             modes = modes[:3] if options.default_only else modes
             times = {mode: [] for mode in modes}
             for _ in range(options.jobs):

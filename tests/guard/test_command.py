@@ -83,5 +83,5 @@ def test_bad_usage(words, cause, capsys):
 def test_a_fault_at_exit_fails_ranks_that_the_program_starts(method, tmp_path):
     (tmp_path / "job.py").write_text(SPAWNS_RANKS)
     done = python(tmp_path, "-m", "commcheck", "guard", "job.py", method)
-    assert 1 in json.loads(done.stdout), done.stderr
+    assert 1 in json.loads(done.stdout.splitlines()[-1]), done.stderr  # Gloo may print too
     assert "MismatchError: broadcast (call 1): rank 1 disagrees on the dtype" in done.stderr
