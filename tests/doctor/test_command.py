@@ -181,3 +181,15 @@ def test_the_manual_lists_every_check():
     manual = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
     assert len(names) > 30
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("redirection", ["| true", ">&-"])
+def test_a_report_that_nobody_reads(redirection):
+    script = f'set -o pipefail; "$0" -m commcheck doctor --timeout 150 {redirection}'
+    done = subprocess.run(
+        ["bash", "-c", script, sys.executable],
+        env=clean_environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -13,6 +13,7 @@ from commcheck._agreement.process import public_call_site
 from commcheck._agreement.record import ENCLOSED, MAX_TAG, sign_call
 from commcheck._agreement.world import session_of
 from commcheck._hooks import before_call, on_receive
+from commcheck._wording import name_exception
 
 
 def express_broadcast(
@@ -52,5 +53,8 @@ def express_broadcast(
         session.corruptions = 0
         session.finished = session.calls, site, monotonic(), get_ident()
         return payloads[0][1:]
+    except BaseException as error:  # Ctrl-C: the record may be posted, or not
+        session.leave(f"left {name} with {name_exception(error)}")
+        raise
     finally:
         session.turn.release()

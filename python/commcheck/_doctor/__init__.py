@@ -34,6 +34,5 @@ def main(argv: list[str]) -> int:
         return examination.conclude(signal.Signals(signals[0]).name if signals else None)
     finally:
         examination.close()
-        sys.stdout.flush()
         for number, handler in handlers.items():
             signal.signal(number, handler)

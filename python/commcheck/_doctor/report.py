@@ -1,6 +1,7 @@
 """Prints the report, as text or JSON."""
 
 import json
+import os
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -30,8 +31,11 @@ def print_report(job: Job, findings: list[Finding], seconds: float, as_json: boo
     else:
         text = "\n".join(clip(line, _LONGEST_LINE) for line in _lines(job, findings, seconds))
     # One write, so that the reports of ranks that share a terminal do not mingle.
-    sys.stdout.write(f"{text}\n")
-    sys.stdout.flush()
+    try:
+        print(f"{text}\n", end="", flush=True)
+    except BrokenPipeError:  # as under `| head`; the exit status still gives the verdict
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def _document(job: Job, findings: list[Finding], seconds: float) -> Section:
