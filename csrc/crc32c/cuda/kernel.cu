@@ -73,15 +73,38 @@ __device__ uint4 load_clipped(uint64_t address, uint64_t begin, uint64_t end) {
   return make_uint4(uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32));
 }
 
-// `bytes` may be negative, down to -kPeriod.
-__device__ uint32_t move_ahead(uint32_t word, int64_t bytes, uint32_t lane) {
-  const uint32_t distance = uint64_t(bytes + kPeriod) % kPeriod, n = lane % 8;
-  uint32_t factor = kTables.by_hex_digit[n][distance >> 4 * n & 15];
-#pragma unroll 1
-  for (uint32_t other = 1; other < 8; other *= 2) {
-    factor = multiply(factor, __shfl_xor_sync(kAllLanes, factor, other));
+__device__ uint32_t xor_of_lanes(uint32_t word) {
+#pragma unroll
+  for (uint32_t other = 1; other < kLanes; other *= 2) {
+    word ^= __shfl_xor_sync(kAllLanes, word, other);
   }
-  return multiply(word, factor);
+  return word;
+}
+
+// The sum of four products, by Horner's rule, so that they share one reduction.
+__device__ uint32_t dot_product(uint4 a, uint4 b) {
+  uint32_t sum = 0;
+#pragma unroll
+  for (uint32_t bit = 0; bit < 32; ++bit) {
+    sum = times_x(sum);
+    if (a.x >> bit & 1) sum ^= b.x;
+    if (a.y >> bit & 1) sum ^= b.y;
+    if (a.z >> bit & 1) sum ^= b.z;
+    if (a.w >> bit & 1) sum ^= b.w;
+  }
+  return sum;
+}
+
+// All lanes pass the same values, and each moves one bit. `bytes` may be negative, to -kPeriod.
+__device__ uint32_t move_ahead(uint32_t word, int64_t bytes, uint32_t lane) {
+  uint32_t distance = uint64_t(bytes + kPeriod) % kPeriod;
+#pragma unroll 1
+  for (uint32_t n = 0; distance != 0; ++n, distance /= 16) {
+    if (distance % 16 == 0) continue;
+    const uint32_t term = kTables.by_hex_digit[n][distance % 16][lane];
+    word = xor_of_lanes(word & kOne >> lane ? term : 0);
+  }
+  return word;
 }
 
 // What the bytes in [begin, end) add to the remainder of a chunk. The whole warp calls this.
@@ -109,16 +132,9 @@ __device__ uint32_t tile_remainder(uint64_t begin, uint64_t end, uint64_t chunk_
     }
   }
 
-  constexpr uint32_t kNextWord = kPolynomial;  // x^32
-  uint32_t word = multiply(sum.x, kNextWord) ^ sum.y;
-  word = multiply(word, kNextWord) ^ sum.z;
-  word = multiply(word, kNextWord) ^ sum.w;
-  word = multiply(word, kTables.to_row_end[lane]);
-#pragma unroll
-  for (uint32_t other = 1; other < kLanes; other *= 2) {
-    word ^= __shfl_xor_sync(kAllLanes, word, other);
-  }
-  return move_ahead(word, int64_t(chunk_end - at), lane);
+  // Warps tend to get here together, and then nothing reads memory: keep this short.
+  const uint4 to_row_end = reinterpret_cast<const uint4*>(kTables.to_row_end)[lane];
+  return move_ahead(xor_of_lanes(dot_product(sum, to_row_end)), int64_t(chunk_end - at), lane);
 }
 
 // The last tile to arrive publishes the chunk's remainder and clears the sum for the next launch.

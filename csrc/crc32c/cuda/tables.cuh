@@ -9,9 +9,9 @@ constexpr uint32_t kLanes = 32;
 constexpr uint32_t kRowBytes = 16 * kLanes;  // What a warp reads with one load.
 
 struct Tables {
-  uint32_t next_row[256][4];     // [value][n]: byte n of a word, moved one row ahead
-  uint32_t to_row_end[kLanes];   // moves a lane's last word to the end of its row
-  uint32_t by_hex_digit[8][16];  // [n][digit]: moves a word ahead by digit * 16^n bytes
+  uint32_t next_row[256][4];                    // [value][n]: byte n of a word, moved one row ahead
+  alignas(16) uint32_t to_row_end[4 * kLanes];  // moves each word of a row to the row's end
+  uint32_t by_hex_digit[8][16][kLanes];         // [n][digit][i]: x^i, digit * 16^n bytes ahead
 };
 
 constexpr Tables make_tables() {
@@ -27,17 +27,17 @@ constexpr Tables make_tables() {
     }
   }
 
-  const uint32_t vector = x_to_the(128);
-  tables.to_row_end[kLanes - 1] = x_to_the(32);
-  for (uint32_t lane = kLanes - 1; lane > 0; --lane) {
-    tables.to_row_end[lane - 1] = multiply(tables.to_row_end[lane], vector);
+  uint32_t to_end = kOne;
+  for (uint32_t word = 4 * kLanes; word-- > 0;) {
+    tables.to_row_end[word] = to_end = multiply(to_end, kPolynomial);  // x^32
   }
 
   uint32_t unit = x_to_the(8);
   for (auto& digits : tables.by_hex_digit) {
     uint32_t power = kOne;
-    for (uint32_t& entry : digits) {
-      entry = power;
+    for (auto& terms : digits) {
+      terms[0] = power;
+      for (uint32_t i = 1; i < kLanes; ++i) terms[i] = times_x(terms[i - 1]);
       power = multiply(power, unit);
     }
     unit = power;
