@@ -1,8 +1,10 @@
 import torch
 
 from commcheck._transfer.gpu import over_nccl, staging
+from settings import Setting
 
 STRETCH = 64 << 10
+ALONE = Setting("alone", 1, 1, "nccl", "cuda")
 
 
 def keep_busy(seconds):

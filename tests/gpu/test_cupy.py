@@ -1,12 +1,20 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from commcheck import CorruptionError, RankError, safe_all_gather, safe_broadcast, safe_gather
+from commcheck import (
+    CorruptionError,
+    RankError,
+    checksum,
+    safe_all_gather,
+    safe_broadcast,
+    safe_gather,
+)
 from commcheck.testing import FlippedBit
-from gpu.helpers import STRETCH, shorten_stretches
+from gpu.helpers import ALONE, STRETCH, shorten_stretches
 from settings import CUDA_OVER_GLOO, NCCL, NCCL_PAIR, on, with_stand_ins
 
 EITHER_BACKEND = (NCCL_PAIR, *with_stand_ins(NCCL, CUDA_OVER_GLOO))
@@ -51,3 +59,16 @@ def test_ranks_may_mix_cupy_and_torch(rank, setting):
     assert np.array_equal(mine.get() if rank == 1 else mine.cpu(), values_of(0))
     with pytest.raises(RankError, match="expected a tensor or an array, not list"):
         safe_broadcast([] if rank == 1 else mine)
+
+
+@on(*with_stand_ins(ALONE))
+def test_a_new_thread_can_still_launch_kernels_after_a_checksum(rank, setting):
+    cupy, values = load_cupy(), values_of(rank)
+    column = cupy.asarray(values)[:, 1]
+
+    def on_a_new_thread():
+        return checksum(column), cupy.ascontiguousarray(column).get().tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(on_a_new_thread).result()
+    assert outcome == (checksum(values[:, 1]), values[:, 1].tolist())

@@ -24,7 +24,7 @@ from commcheck import (
     safe_broadcast,
     safe_gather,
 )
-from gpu.helpers import STRETCH, hang, keep_busy, shorten_stretches
+from gpu.helpers import ALONE, STRETCH, hang, keep_busy, shorten_stretches
 from settings import CPU_OVER_NCCL, CUDA_OVER_GLOO, NCCL, NCCL_PAIR, Setting, on, with_stand_ins
 
 EITHER_BACKEND = (NCCL_PAIR, *with_stand_ins(NCCL, CUDA_OVER_GLOO))
@@ -77,15 +77,18 @@ def test_a_hung_gpu_is_blamed_on_its_rank_by_the_deadline(rank, setting):
     assert "the GPU, not Python, is stuck in work queued before this call" in str(caught.value)
 
 
-@on(PAIR[0])
+@on(*PAIR)
 def test_calls_that_read_tensors_themselves_do_not_hang_with_the_gpu(rank, setting):
     mine = filled(rank, 8) if rank == 1 else None
     commcheck.safe_barrier()
     if rank == 1:
         hang(setting)
-    for call in (commcheck.assert_same, commcheck.safe_all_gather_object):
+    # A stand-in tensor is a subclass, which is pickled as a CPU tensor.
+    for call in [commcheck.assert_same] + [commcheck.safe_all_gather_object] * (
+        not setting.stand_in
+    ):
         with pytest.raises(commcheck.RankError, match="GPU is stuck, not Python") as caught:
-            call({"weights": mine}, timeout=0.3 if rank == 1 else 30)
+            call({"weights": mine}, timeout=2 if rank == 1 else 30)
         assert caught.value.ranks == (1,)
 
 
@@ -182,12 +185,16 @@ def test_a_rank_without_the_cuda_module_warns_once_and_agrees_with_the_others(ra
     assert sum("COMMCHECK_CUDA=ON" in str(each.message) for each in caught) == (rank == 1)
 
 
-@on(*with_stand_ins(Setting("alone", 1, 1, "nccl", "cuda")))
+@on(*with_stand_ins(ALONE))
 def test_a_group_of_one(rank, setting):
     mine = torch.arange(6, device="cuda").view(2, 3).T
     assert safe_broadcast(mine) is mine
     for (copy,) in safe_gather(mine), safe_all_gather(mine, ragged=True):
         assert torch.equal(copy, mine) and copy.data_ptr() != mine.data_ptr()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        keep_busy(0.2)
+        safe_all_gather(mine)
+    assert stream.query()
 
 
 @on(*with_stand_ins(NCCL, CUDA_OVER_GLOO))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import cupy
@@ -40,7 +40,10 @@ def _on_device(device: int) -> Iterator[None]:
     try:
         yield
     finally:
-        cupy.cuda.driver.ctxSetCurrent(context)
+        # A thread without a context is on GPU 0 anyway. CuPy binds one only before a thread's first
+        # kernel, so taking it away again would make the next kernel fail.
+        if context or device:
+            cupy.cuda.driver.ctxSetCurrent(context)
 
 
 @contextmanager
@@ -131,10 +134,12 @@ def as_tensor(flat: Any) -> Any:
     return tensor
 
 
-def torch_stream(device: int, stream: Any) -> Any:
+def for_torch(device: int, stream: Any) -> AbstractContextManager[object]:
     import torch
+
+    from commcheck._cuda import torch_arrays
 
     # ExternalStream(0) would be a new stream, not the default one.
     if handle(stream) in (0, _LEGACY_STREAM, _PER_THREAD_STREAM):
-        return torch.cuda.default_stream(device)
-    return torch.cuda.ExternalStream(handle(stream), device)
+        return torch_arrays.on_stream(device, torch.cuda.default_stream(device))
+    return torch_arrays.on_stream(device, torch.cuda.ExternalStream(handle(stream), device))

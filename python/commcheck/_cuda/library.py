@@ -58,5 +58,5 @@ class ArrayLibrary(Protocol):
     def as_tensor(self, flat: Any) -> Any:
         """A torch tensor over the same memory, for a backend."""
 
-    def torch_stream(self, device: int, stream: Any) -> Any:
-        """A torch stream whose work is ordered with that of `stream`."""
+    def for_torch(self, device: int, stream: Any) -> AbstractContextManager[object]:
+        """Within `on_stream`: orders torch's work with that of `stream` too."""

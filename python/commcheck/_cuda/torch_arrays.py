@@ -1,7 +1,7 @@
 """The ArrayLibrary of torch. Imported at the first CUDA tensor."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -102,5 +102,5 @@ def as_tensor(flat: torch.Tensor) -> torch.Tensor:
     return flat
 
 
-def torch_stream(device: int, stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    return stream
+def for_torch(device: int, stream: torch.cuda.Stream) -> AbstractContextManager[object]:
+    return nullcontext()

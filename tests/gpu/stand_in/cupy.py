@@ -13,6 +13,8 @@ from .tensors import bytes_to_host, on_gpu
 class _Thread(threading.local):
     def __init__(self):
         self.streams = {}
+        self.has_context = False
+        self.ensured = set()  # the devices for which CuPy has bound a context here, once
 
 
 _thread = _Thread()
@@ -40,8 +42,13 @@ def _queue():
     return streams.with_handle(_current_stream().ptr, streams.thread.device)
 
 
+def _set_device(index):
+    streams.set_device(index)
+    _thread.has_context = True
+
+
 def _device(index):
-    return SimpleNamespace(id=index, use=lambda: streams.set_device(index))
+    return SimpleNamespace(id=index, use=lambda: _set_device(index))
 
 
 class ndarray:
@@ -95,6 +102,11 @@ def asarray(values):
 
 
 def copyto(target, source):
+    """A kernel, which CuPy launches through the driver."""
+    if streams.thread.device not in _thread.ensured:
+        _thread.ensured.add(streams.thread.device)
+        _thread.has_context = True
+    assert _thread.has_context, "CUDA_ERROR_INVALID_CONTEXT"
     _copy(target._values, source._values)
 
 
@@ -110,8 +122,12 @@ def _as_tensor(data, *arguments, plain=torch.as_tensor, **options):
     return plain(data, *arguments, **options)
 
 
-def _restore_device(context):
-    streams.thread.device = context
+def _get_context():
+    return streams.thread.device + 1 if _thread.has_context else 0
+
+
+def _set_context(context):
+    streams.thread.device, _thread.has_context = max(context - 1, 0), bool(context)
 
 
 def install():
@@ -124,9 +140,7 @@ cuda = SimpleNamespace(
     Stream=Stream,
     alloc_pinned_memory=bytearray,
     get_current_stream=_current_stream,
-    driver=SimpleNamespace(
-        ctxGetCurrent=lambda: streams.thread.device, ctxSetCurrent=_restore_device
-    ),
+    driver=SimpleNamespace(ctxGetCurrent=_get_context, ctxSetCurrent=_set_context),
     runtime=SimpleNamespace(
         eventQuery=lambda event: 0 if event.query() else 600,
         eventRecord=lambda event, ptr: event.record(

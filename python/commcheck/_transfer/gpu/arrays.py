@@ -6,7 +6,7 @@ import numpy as np
 
 from commcheck import _hooks, _torch
 from commcheck._agreement import Call
-from commcheck._cuda import DeviceBytes, Gpu
+from commcheck._cuda import DeviceBytes, Gpu, wait_for_gpu
 from commcheck._cuda.self_test import trusted_kernel
 from commcheck._transfer.confirmation import confirm
 from commcheck._transfer.gpu.checksums import digests_of
@@ -29,6 +29,9 @@ def transfer_arrays(
         meet(b"")
         with gpu.library.on_stream(gpu.device, gpu.stream):
             allocate()
+            # A rank on its own has no time-out unless the user set one.
+            deadline = call.started + call.timeout if call.timeout else None
+            wait_for_gpu(gpu.library.mark(gpu.device), gpu.device, deadline)
         return
     sizes = {sender: size for sender, size in sizes.items() if size and plan.readers(sender)}
     backends = _torch.backend_names(call.session.live_group())

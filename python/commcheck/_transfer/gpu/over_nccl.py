@@ -7,7 +7,7 @@ import torch
 
 from commcheck import _torch
 from commcheck._agreement import Call
-from commcheck._cuda import MIN_CHUNK_SIZE, DeviceBytes, torch_arrays
+from commcheck._cuda import MIN_CHUNK_SIZE, DeviceBytes
 from commcheck._transfer.gpu.checksums import Checksums
 from commcheck._transfer.gpu.exchange import COLLECTIVE_HINT, Exchange
 from commcheck._transfer.gpu.lane import Lane
@@ -48,8 +48,10 @@ class OverNccl:
                 checksums.add(start, stop)
         for sender in self._views.keys() - {session.place}:
             self._views[sender].write_back()
+        # A rank with no payload has no checksum to wait for.
+        drained = self._lane.gpu.library.mark(self._lane.gpu.device)
         digests = checksums.finish()
-        self._lane.drain(exchange.name)  # A rank with no payload has no checksum to wait for.
+        self._lane.wait(drained, exchange.name)
         return digests
 
     def _load(self, start: int, row: torch.Tensor) -> None:
@@ -63,7 +65,7 @@ class OverNccl:
     def _on_torch_stream(self) -> AbstractContextManager[object]:
         """The backend follows torch's current stream, also when the array is CuPy's."""
         library, device, stream = self._lane.gpu
-        return torch_arrays.on_stream(device, library.torch_stream(device, stream))
+        return library.for_torch(device, stream)
 
 
 def _stretch_width(longest: int, senders: int) -> int:
