@@ -11,10 +11,10 @@ from ctypes import c_bool, c_char, c_int32, c_size_t, c_uint32, c_void_p
 from functools import partial
 from pathlib import Path
 
-import crc32c
 import torch
 
 from commcheck._cuda import checksum, device_bytes, launch_digests
+from commcheck._cuda.host_path import host_digests
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 CHUNK = 1 << 20
@@ -108,9 +108,9 @@ def compare(label, size, read_only, nvcomp):
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
     host = torch.empty(size, dtype=torch.uint8, pin_memory=True).copy_(data)
     view = device_bytes(data)
-    expected = [crc32c.crc32c(chunk.numpy()) for chunk in host.split(CHUNK)]
+    expected = host_digests(host.numpy(), CHUNK)
     if launch_digests([view], CHUNK).wait() != [expected]:
-        raise SystemExit("commcheck disagrees on the checksum")
+        raise SystemExit("the GPU and the CPU disagree on the checksum")
 
     read_args = pointer(data), c_size_t(size), pointer(sink), current_stream()
     contenders = {

@@ -13,31 +13,55 @@ cuda-check: install
 	$(BIN)/python -c 'import commcheck._native_cuda'
 	$(BIN)/python -m pytest tests/checksum/slow_kernel_on_cpu.py
 
-.PHONY: test-gpu
+GPU_STEPS := test-gpu-kernel bench-gpu-kernel test-gpu-collectives test-gpu-sanitizer \
+  bench-gpu-collectives
+
+.PHONY: test-gpu install-gpu $(GPU_STEPS)
 
 # The environment to test in. It must hold the dependencies already: nothing is downloaded.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+# Each test's ranks spend most of their time starting CUDA and NCCL.
+GPU_WORKERS ?= 4
 COMPUTE_SANITIZER ?= compute-sanitizer
 GPU_COUNT = $(GPU_PYTHON) -c 'import torch; print(torch.cuda.device_count())'
+GPU_PYTEST = $(GPU_PYTHON) -m pytest -m gpu --tb=short
 # Collecting the other test files would need the frameworks that they import.
-GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'EVERYWHERE|with_stand_ins|mark\.gpu' tests)
-GPU_PYTEST = $(GPU_PYTHON) -m pytest -m gpu
+GPU_FILES = $(shell grep -rlE --include='test_*.py' 'EVERYWHERE|with_stand_ins|mark\.gpu' tests)
+GPU_RANKS_PYTEST = $(GPU_PYTEST) --numprocesses $(GPU_WORKERS) --dist worksteal \
+  $(filter-out tests/checksum/%,$(GPU_FILES)) $(ARGS)
 
-# Ranks get a GPU each where there are enough. With fewer than the largest test needs, a second pass
-# lets them share one, so that no test is left out. Without torch's cache, the sanitizer sees the
-# end of each tensor.
-test-gpu: export COMMCHECK_TEST_REQUIRE_GPU = 1
+# A step that fails does not hold back the others.
 test-gpu:
+	$(MAKE) --keep-going --jobs=1 $(GPU_STEPS)
+
+$(GPU_STEPS): export COMMCHECK_TEST_REQUIRE_GPU = 1
+$(GPU_STEPS): install-gpu
+
+install-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 	  f"make test-gpu needs a GPU, and torch {torch.__version__} in {sys.prefix} finds none")'
 	$(GPU_PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps \
 	  --config-settings=cmake.define.COMMCHECK_CUDA=ON --editable .
-	[ $$($(GPU_COUNT)) -lt 2 ] || $(GPU_PYTEST) $(GPU_TESTS) $(ARGS)
-	[ $$($(GPU_COUNT)) -ge 3 ] || COMMCHECK_TEST_SHARE_GPU=1 $(GPU_PYTEST) $(GPU_TESTS) $(ARGS)
+
+test-gpu-kernel:
+	$(GPU_PYTEST) $(filter tests/checksum/%,$(GPU_FILES)) $(ARGS)
+
+# Ranks get a GPU each where there are enough. With fewer than the largest test needs, a second pass
+# lets them share one, so that no test is left out.
+test-gpu-collectives:
+	[ $$($(GPU_COUNT)) -lt 2 ] || $(GPU_RANKS_PYTEST)
+	[ $$($(GPU_COUNT)) -ge 3 ] || COMMCHECK_TEST_SHARE_GPU=1 $(GPU_RANKS_PYTEST)
+
+# Without torch's cache, the sanitizer sees the end of each tensor.
+test-gpu-sanitizer:
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
 	    --kernel-name kns=crc32c_kernel --report-api-errors no \
-	    $(GPU_PYTEST) --timeout 1800 tests/checksum/test_gpu.py -k 'kernel and (length or layouts)'; \
+	    $(GPU_PYTEST) tests/checksum/test_gpu_sanitizer.py; \
 	done
+
+bench-gpu-kernel:
 	$(GPU_PYTHON) bench/checksum_cuda.py
+
+bench-gpu-collectives:
 	$(GPU_PYTHON) bench/collectives_cuda.py

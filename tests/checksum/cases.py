@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import crc32c
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -13,6 +12,8 @@ DATA = random.Random(0).randbytes((1 << 20) + (1 << 17))
 
 
 def oracle(data, crc=0):
+    import crc32c  # The GPU tests take only inputs from here, and run where this is missing.
+
     return crc32c.crc32c(data, crc)
 
 

@@ -1,4 +1,4 @@
-"""The kernel and the host path on a real GPU."""
+"""The kernel and the host path on a real GPU, against the CPU's checksum."""
 
 import sys
 import time
@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from checksum.cases import DATA, kernel_launches, oracle, oracle_digests, run
+from checksum.cases import DATA, kernel_launches, run
 from checksum.torch_layouts import LAYOUTS, values_as_bytes
 from commcheck._cuda import GpuStuckError, checksum, device_bytes, launch_digests, self_test
+from commcheck._cuda.host_path import host_digests
+from commcheck._native import crc32c
 
 pytestmark = pytest.mark.gpu
 
 CHUNK = 1 << 16
+VALUES = np.frombuffer(DATA, np.uint8)
 
 
 @pytest.fixture(params=["kernel", "host"], autouse=True)
@@ -46,20 +49,20 @@ def test_every_length_and_alignment(data):
         for chunk_size, ranges in launches
     ]
     for handle, (chunk_size, ranges) in zip(pending, launches, strict=True):
-        assert handle.wait() == [oracle_digests(DATA[at : at + n], chunk_size) for at, n in ranges]
+        assert handle.wait() == [host_digests(VALUES[at : at + n], chunk_size) for at, n in ranges]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_torch_layouts(layout):
     tensor = LAYOUTS[layout]("cuda:0")
-    assert checksum(tensor) == oracle(values_as_bytes(tensor))
+    assert checksum(tensor) == crc32c.extend(values_as_bytes(tensor))
 
 
 def test_more_than_4_gib(data):
     repeats = (1 << 32) // len(DATA) + 2
-    expected = oracle(DATA[3:])
+    expected = crc32c.extend(DATA[3:])
     for _ in range(repeats - 1):
-        expected = oracle(DATA, expected)
+        expected = crc32c.extend(DATA, expected)
     assert checksum(data.repeat(repeats)[3:]) == expected
 
 
@@ -70,7 +73,7 @@ def test_concurrent_streams_give_the_same_answer_every_time(data):
     for _ in range(50):
         with torch.cuda.stream(torch.cuda.Stream()):
             pending.append(launch_digests([device_bytes(large)], 4 * CHUNK))
-    expected = [oracle_digests(DATA * 8, 4 * CHUNK)]
+    expected = [host_digests(np.tile(VALUES, 8), 4 * CHUNK)]
     assert all(handle.wait() == expected for handle in pending)
 
 
@@ -80,7 +83,7 @@ def test_checksum_follows_the_work_on_the_current_stream(data):
     with torch.cuda.stream(torch.cuda.Stream()):
         keep_busy()
         target.copy_(data)
-        assert checksum(target) == oracle(DATA)
+        assert checksum(target) == crc32c.extend(DATA)
 
 
 def test_a_busy_gpu_is_blamed_at_the_deadline(data):
@@ -88,7 +91,7 @@ def test_a_busy_gpu_is_blamed_at_the_deadline(data):
     keep_busy()
     with pytest.raises(GpuStuckError, match="GPU 0"):
         checksum(data, deadline=time.monotonic())
-    assert checksum(data) == oracle(DATA)
+    assert checksum(data) == crc32c.extend(DATA)
 
 
 def test_graph_capture_is_refused_and_survives(data):
@@ -108,7 +111,7 @@ def test_cupy_on_its_current_stream():
         array = cupy.asarray(values)
         assert device_bytes(array).stream_handle == stream.ptr
         for index in (..., np.s_[:, 3], np.s_[::-2], np.s_[:0], np.s_[1, 2, ...]):
-            assert checksum(array[index]) == oracle(values[index].tobytes())
+            assert checksum(array[index]) == crc32c.extend(values[index].tobytes())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -122,4 +125,4 @@ if {host}:
 print(checksum(torch.ones(9, dtype=torch.uint8, device="cuda:1")))
 print(torch._C._cuda_hasPrimaryContext(0))
 """
-    assert run(sys.executable, "-c", program).split() == [str(oracle(b"\1" * 9)), "False"]
+    assert run(sys.executable, "-c", program).split() == [str(crc32c.extend(b"\1" * 9)), "False"]

@@ -37,3 +37,15 @@ def test_the_benchmark_prints_a_ratio_for_each_call(capsys):
     run_ranks(on_stand_ins, 2)
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("x")]
     assert [row.split()[2] for row in rows] == ["broadcast,", "gather,", "all_gather,"]
+
+
+def test_the_gpu_tests_need_no_outside_checksum_library():
+    """GPU images rarely have one, and an error in collection would stop every test."""
+    program = """
+import runpy, sys, pytest
+sys.modules["crc32c"] = None
+runpy.run_path("bench/checksum_cuda.py")
+sys.exit(pytest.main(["--collect-only", *sys.argv[1:]]))
+"""
+    files = ["tests/gpu", *map(str, ROOT.glob("tests/checksum/test_gpu*.py"))]
+    subprocess.run([sys.executable, "-c", program, *files], cwd=ROOT, check=True, timeout=120)

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 
-import crc32c
+from commcheck._native import crc32c
 
 from . import streams
 
@@ -19,7 +19,7 @@ class Launch:
         step = self._chunk_size
         views = [memoryview((ctypes.c_char * n).from_address(at)) for at, n in self._buffers]
         self._digests = [
-            [crc32c.crc32c(view[at : at + step]) for at in range(0, len(view), step)]
+            [crc32c.extend(view[at : at + step]) for at in range(0, len(view), step)]
             for view in views
         ]
 
