@@ -45,6 +45,7 @@ def test_every_stuck_rank_raises_the_same_error(name, strict, hosts, stuck, culp
     errors = launch(run, SIZE, hosts=hosts, group_timeout=1800)[:stuck]
     assert {(str(error), error.ranks) for error in errors} == {(str(errors[0]), culprits)}
     assert re.search(FAULTS[name].cause, str(errors[0])), errors[0]
+    assert re.search(r"(?s)Last collectives.*after barrier \(call 1\)", str(errors[0]))
 
 
 def test_a_rank_that_skips_new_group(capsys):

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from commcheck._agreement.verdict import MISSING, Verdict
+from commcheck._guard.hearing import with_history
 from commcheck._guard.journal import Kind, title
 from commcheck._native.guard import Entry
 from commcheck._wording import group_ranks, message, name_ranks, table_of
@@ -51,6 +52,7 @@ class Block(NamedTuple):
 class Witness(NamedTuple):
     block: Block
     is_absent: bool  # from the call that it was asked about
+    recent: Sequence[str] = ()  # its last calls
 
 
 class Deadlock(NamedTuple):
@@ -89,33 +91,37 @@ class Waits:
 
 def find(rank: int, block: Block, ask: Callable[[Block], Mapping[int, Witness]]) -> Deadlock | None:
     """One that `rank` is part of. `ask` returns the blocked ranks among those that a call needs."""
-    blocks, paths = {rank: block}, {block.call: [block]}
-    queue, asked = [block], 0
+    paths, queue, asked = {block.call: [block]}, [block], 0
+    known: dict[int, Witness] = {}
     for step in queue:  # it grows
         path = paths[step.call]
         asked += len(step.needs) * (len(path) > 2)
         if asked > _MOST_ASKED:
             break
         witnesses = ask(step)
-        blocks |= {other: witness.block for other, witness in witnesses.items() if other != rank}
-        if witnesses.get(rank) == (block, True):
+        known |= witnesses
+        if rank in witnesses and witnesses[rank][:2] == (block, True):
             calls = {each.call for each in path}
-            return _report({r: each for r, each in blocks.items() if each.call in calls})
-        for further, is_absent in witnesses.values():
+            involved = {r: known[r] for r in sorted(known) if known[r].block.call in calls}
+            # If a rank has moved on since it was asked, its wait had another end.
+            return _report(involved) if {w.block.call for w in involved.values()} == calls else None
+        for further, is_absent, _ in witnesses.values():
             if is_absent and further.call not in paths:
                 paths[further.call] = [*path, further]
                 queue.append(further)
     return None
 
 
-def _report(blocks: dict[int, Block]) -> Deadlock:
-    camps = group_ranks({rank: block.call for rank, block in sorted(blocks.items())}).values()
+def _report(witnesses: dict[int, Witness]) -> Deadlock:
+    blocks = {rank: each.block for rank, each in witnesses.items()}
+    camps = group_ranks({rank: block.call for rank, block in blocks.items()}).values()
     largest, second = sorted(camps, key=len, reverse=True)[:2]
     culprits = sorted(blocks.keys() - (largest if len(largest) > len(second) else ()))
     sides = name_ranks(culprits) + f" and {name_ranks(largest)}" * (len(culprits) < len(blocks))
     headline = f"deadlock: {sides} wait for each other in calls that do not match"
-    lines = table_of({r: f"waiting in {b.title} at {b.site}" for r, b in sorted(blocks.items())})
-    return Deadlock(Verdict(MISSING, (), culprits, message(headline, lines)), blocks)
+    lines = table_of({r: f"waiting in {b.title} at {b.site}" for r, b in blocks.items()})
+    verdict = Verdict(MISSING, (), culprits, message(headline, lines))
+    return Deadlock(with_history(verdict, {r: w.recent for r, w in witnesses.items()}), blocks)
 
 
 def _needs(entry: Entry, rank: int) -> Sequence[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from commcheck._agreement import inquiry
@@ -68,13 +68,7 @@ class Hearing:
         return inquiry.write_report(title(entry), 0, waited, roll, gone, sightings, {})
 
     def with_history(self, verdict: Verdict) -> Verdict:
-        stories = {r: "\nafter ".join(reversed(a["recent"])) for r, a in self.accounts.items()}
-        rows = [(ranks, story or "none") for story, ranks in group_ranks(stories).items()]
-        history = table(sorted(rows, key=lambda row: row[0][0] not in verdict.ranks), 4)
-        headline, *lines = verdict.message.split("\n")
-        return verdict._replace(
-            message=message(headline, [*lines, "  Last collectives:", *history])
-        )
+        return with_history(verdict, {r: each["recent"] for r, each in self.accounts.items()})
 
     def _sighting(self, rank: int) -> inquiry.Sighting:
         sighting = self.sightings[rank]._replace(joined=True)
@@ -82,3 +76,11 @@ class Hearing:
             return sighting
         last = self.accounts[rank]["finished"] if rank in self.accounts else ""
         return sighting._replace(answer={**sighting.answer, "last": last})
+
+
+def with_history(verdict: Verdict, recent: Mapping[int, Sequence[str]]) -> Verdict:
+    stories = {rank: "\nafter ".join(reversed(calls)) for rank, calls in recent.items()}
+    rows = [(ranks, story or "none") for story, ranks in group_ranks(stories).items()]
+    history = table(sorted(rows, key=lambda row: row[0][0] not in verdict.ranks), 4)
+    headline, *lines = verdict.message.split("\n")
+    return verdict._replace(message=message(headline, [*lines, "  Last collectives:", *history]))

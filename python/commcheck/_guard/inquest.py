@@ -219,7 +219,11 @@ class Inquest:
         if self._watcher.rank in block.needs:
             accounts[self._watcher.rank] = self._account(*block.call)
         return {
-            rank: Witness(Block(*each["block"]), each["counts"].get(block.stream, 0) < block.number)
+            rank: Witness(
+                Block(*each["block"]),
+                each["counts"].get(block.stream, 0) < block.number,
+                each["recent"],
+            )
             for rank, each in accounts.items()
             if each and self._of_this_run(each) and each["block"] and not each["loose"]
         }
