@@ -5,7 +5,6 @@ checks (`checks/`) turn facts into findings. This process never imports torch.
 """
 
 import signal
-import sys
 import threading
 
 from commcheck._command_line import escape_unencodable_output
