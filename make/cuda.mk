@@ -26,7 +26,7 @@ COMPUTE_SANITIZER ?= compute-sanitizer
 GPU_COUNT = $(GPU_PYTHON) -c 'import torch; print(torch.cuda.device_count())'
 GPU_PYTEST = $(GPU_PYTHON) -m pytest -m gpu --tb=short
 # Collecting the other test files would need the frameworks that they import.
-GPU_FILES = $(shell grep -rlE --include='test_*.py' 'EVERYWHERE|with_stand_ins|mark\.gpu' tests)
+GPU_FILES = $(shell grep -rlE --include='test_*.py' 'EVERYWHERE|NCCL_PAIR|with_stand_ins|mark\.gpu' tests)
 GPU_RANKS_PYTEST = $(GPU_PYTEST) --numprocesses $(GPU_WORKERS) --dist worksteal \
   $(filter-out tests/checksum/%,$(GPU_FILES)) $(ARGS)
 
