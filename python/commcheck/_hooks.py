@@ -18,3 +18,9 @@ on_question: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 
 # Called when the default group is gone or the process ends, while the store is still in reach.
 before_close: list[Callable[[], None]] = []
+
+# Return the native ids of threads that may want the GIL back while the interpreter shuts down.
+waking_threads: list[Callable[[], list[int]]] = []
+
+# Called last by a process that ends without the C library's exit handlers.
+before_bare_exit: list[Callable[[], None]] = []

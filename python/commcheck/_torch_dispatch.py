@@ -54,6 +54,12 @@ def break_connections(group: Any) -> None:
         plain_wait(work, timedelta(milliseconds=1))
 
 
+def runs_rpc() -> bool:
+    """RPC's threads are invisible to Python until another rank gives them a function to run."""
+    rpc = getattr(_C, "_distributed_rpc", None)
+    return rpc is not None and bool(rpc._is_current_rpc_agent_set())
+
+
 def after_default_group_changes(action: Callable[[], None]) -> None:
     update = c10d._update_default_pg
 

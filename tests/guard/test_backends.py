@@ -62,7 +62,7 @@ def test_a_rank_that_is_absent_from_a_call_whose_end_is_unseen(monkeypatch, caps
         dist.all_reduce(torch.ones(1), group=group)
 
     launch(run, 2, may_die=[0], abandon=[1])
-    assert "MissingRankError: all_reduce (call 2 of the group" in capsys.readouterr().err
+    assert "MissingRankError: all_reduce (call 2 of group 1" in capsys.readouterr().err
 
 
 @on(NCCL_PAIR)

@@ -16,6 +16,30 @@ print(json.dumps(facts))
 sys.exit(7)
 """
 
+LISTENS = """
+import multiprocessing, os, sys, threading, time
+
+def main(rank):
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    group = dist.new_group()
+    if rank:
+        threading.Thread(target=dist.broadcast, args=(torch.ones(1), 0, group), daemon=True).start()
+        time.sleep(0.3)
+    dist.barrier()
+    while not (rank or os.path.exists("done")):
+        time.sleep(0.01)
+
+if __name__ == "__main__":
+    ranks = [multiprocessing.get_context("spawn").Process(target=main, args=(r,)) for r in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    ranks[1].join()
+    open("done", "w").close()
+    ranks[0].join()
+    print([rank.exitcode for rank in ranks])
+"""
+
 # No call fails, and the guard finds out only at exit.
 SPAWNS_RANKS = """
 import multiprocessing, os, sys
@@ -85,3 +109,9 @@ def test_a_fault_at_exit_fails_ranks_that_the_program_starts(method, tmp_path):
     done = python(tmp_path, "-m", "commcheck", "guard", "job.py", method)
     assert 1 in json.loads(done.stdout.splitlines()[-1]), done.stderr  # Gloo may print too
     assert "MismatchError: broadcast (call 1): rank 1 disagrees on the dtype" in done.stderr
+
+
+def test_a_daemon_thread_that_waits_at_exit_does_not_abort_its_rank(tmp_path):
+    (tmp_path / "job.py").write_text(LISTENS)
+    done = python(tmp_path, "-m", "commcheck", "guard", "job.py")
+    assert done.stdout.splitlines()[-1] == "[0, 0]", done.stderr

@@ -1,9 +1,12 @@
 """A certain deadlock is raised long before the time-out, and nothing else is taken for one."""
 
+import os
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,9 +38,11 @@ def test_every_stuck_rank_raises_the_same_error(name, strict, hosts, stuck, culp
         from tqdm import tqdm
 
         commcheck.guard(strict=strict)
-        dist.barrier()
+        # None of these is a way out: an idle pool, a finished callback and tqdm's thread.
+        (pool := ThreadPoolExecutor()).submit(int).result()
+        dist.barrier(async_op=True).get_future().then(bool).wait()
         try:
-            for _ in tqdm(range(1)):  # its thread is no way out
+            with pool, tqdm():
                 FAULTS[name].program(rank)
         except commcheck.MissingRankError as error:
             return error
@@ -104,13 +109,53 @@ def a_wait_will_give_up(rank):
     work.wait()
 
 
+def an_empty_call_needs_nobody(rank):
+    """It waits only because both of Gloo's threads are busy."""
+    time.sleep(PAUSE * (rank == 2))
+    works = [dist.barrier(async_op=True) for _ in range(2)]
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    dist.all_reduce(torch.ones(0))
+    if rank == 0:
+        dist.send(torch.ones(1), 1)
+    for work in works:
+        work.wait()
+
+
+def another_rank_will_send_by_rpc(rank):
+    from torch.distributed import rpc
+
+    os.environ["TP_SOCKET_IFNAME"] = "lo"
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{Path.cwd()}/rpc", _transports=["uv"], _channels=["basic"]
+    )
+    rpc.init_rpc(str(rank), rank=rank, world_size=SIZE, rpc_backend_options=options)
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    elif rank == 2:
+        time.sleep(PAUSE)
+        rpc.rpc_sync("0", dist.send, (torch.ones(1), 1))
+    dist.barrier()
+    rpc.shutdown()
+
+
 @pytest.mark.parametrize(
-    "program",
-    [a_thread_will_send, a_callback_will_send, a_gather_needs_only_its_root, a_wait_will_give_up],
+    ("program", "strict"),
+    [
+        (a_thread_will_send, False),
+        (a_callback_will_send, False),
+        (a_gather_needs_only_its_root, False),
+        (a_gather_needs_only_its_root, True),
+        (a_wait_will_give_up, False),
+        (an_empty_call_needs_nobody, False),
+        (another_rank_will_send_by_rpc, False),
+    ],
 )
-def test_a_wait_that_will_end(program, capsys):
+def test_a_wait_that_will_end(program, strict, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
     def run(rank):
-        commcheck.guard()
+        commcheck.guard(strict=strict)
         dist.barrier()
         program(rank)
         dist.barrier()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import commcheck
 import netns
+from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
 
@@ -148,7 +149,7 @@ def test_a_checked_call_against_a_plain_one(late):
         assert "safe_barrier()" in str(error)
 
 
-def test_a_fault_on_another_thread_reaches_the_main_one():
+def test_a_fault_on_another_thread_reaches_the_main_one_and_the_exit_status(capsys):
     def run(rank):
         commcheck.guard()
         group = dist.new_group()
@@ -160,10 +161,11 @@ def test_a_fault_on_another_thread_reaches_the_main_one():
         thread = threading.Thread(target=caught, args=(call,))
         thread.start()
         thread.join()
-        return caught(dist.barrier)
+        print(f"main thread: {caught(dist.barrier)}")
 
-    for error in launch(run, 2):
-        assert "rank 1 disagrees on the operation" in str(error)
+    with pytest.raises(RanksFailed, match="exited with status 1"):
+        launch(run, 2)
+    assert re.search("main thread: .* rank 1 disagrees on the operation", capsys.readouterr().out)
 
 
 def test_a_call_that_one_rank_s_backend_refuses(capsys):

@@ -1,5 +1,6 @@
 """The guard starts and ends with the default group, and needs no other rank to have one."""
 
+import contextlib
 import gc
 import os
 import time
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 
 
@@ -92,3 +94,23 @@ def test_strict_mode_does_not_hold_calls_while_the_store_s_host_is_leaving():
         return total.item()
 
     assert launch(run, 3, hosts=3, store="rank0") == [None, 2, 2]
+
+
+def test_a_fault_that_no_call_raises_fails_the_test():
+    def run(rank):
+        commcheck.guard()
+        dist.all_reduce(torch.ones(1, dtype=[torch.int32, torch.float32][rank]))
+
+    with pytest.raises(RanksFailed, match=r"status 1|MismatchError"):
+        launch(run, 2, hosts=2)
+
+
+def test_a_traced_call_leaves_a_record_that_can_be_sent():
+    def run(rank):
+        commcheck.guard()
+        with contextlib.suppress(RuntimeError):  # the tracer does not know process groups
+            torch.jit.trace(lambda values: dist.broadcast(values, 0) or values, torch.ones(2))
+        dist.destroy_process_group()
+        return "destroyed"
+
+    assert launch(run, 2) == ["destroyed"] * 2

@@ -66,7 +66,7 @@ def test_a_known_call_raises_a_fault_of_another_group():
     def run(rank):
         start_and_meet()
         pair = dist.new_group([0, 1])
-        with pytest.raises(commcheck.MismatchError, match="of the group of ranks 0-1"):
+        with pytest.raises(commcheck.MismatchError, match="of group 1, ranks 0-1"):
             for step in range(10**6):
                 all_reduce()
                 if step == 2:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from commcheck import _hooks
 from commcheck._native import host
 
 T = TypeVar("T")
@@ -58,8 +59,8 @@ def settle_at_exit() -> None:
     give_up = time.monotonic() + 0.05
     while _busy and time.monotonic() < give_up:
         time.sleep(0.001)
-    if _busy:
-        host.park_instead_of_abort(list(_busy))
+    if threads := [*_busy, *(thread for hook in _hooks.waking_threads for thread in hook())]:
+        host.park_instead_of_abort(threads)
 
 
 def _hire() -> "queue.SimpleQueue[Job[Any]]":

@@ -10,14 +10,16 @@ import math
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from commcheck._agreement.verdict import MISSING, Verdict
 from commcheck._guard.hearing import with_history
 from commcheck._guard.journal import Kind, title
-from commcheck._native.guard import Entry
+from commcheck._native.guard import Entry, Followed
+from commcheck._torch_dispatch import runs_rpc
 from commcheck._wording import group_ranks, message, name_ranks, table_of
 
 # A call that has been waited for so long is not merely slow to return.
@@ -63,10 +65,11 @@ class Deadlock(NamedTuple):
 class Waits:
     """What the main thread is waiting for, with no time limit of the program's."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, followed: dict[int, Followed]) -> None:
         self.current: tuple[Entry, float] | None = None
         self.has_callbacks = False  # they run on the backend's threads, and may make calls
         self._rank = rank
+        self._followed = followed
 
     @contextlib.contextmanager
     def awaiting(self, entry: Entry) -> Iterator[None]:
@@ -80,13 +83,19 @@ class Waits:
             self.current = None
 
     def block(self) -> Block | None:
-        if (current := self.current) is None or self.has_callbacks:
+        if (current := self.current) is None:
             return None
         entry, since = current
-        if time.monotonic() < since + _LEAST_WAIT or entry.timeout == math.inf or not _is_alone():
+        if time.monotonic() < since + _LEAST_WAIT or entry.timeout == math.inf:
+            return None
+        if self._expects_callback(entry) or runs_rpc() or not _is_alone():
             return None
         needs = [each for each in _needs(entry, self._rank) if each != self._rank]
         return Block(entry.stream.name, entry.number, needs, title(entry), entry.site.text)
+
+    def _expects_callback(self, awaited: Entry) -> bool:
+        others = [each for each in self._followed.copy().values() if each.entry.key != awaited.key]
+        return self.has_callbacks and not all(each.opaque for each in others)
 
 
 def find(rank: int, block: Block, ask: Callable[[Block], Mapping[int, Witness]]) -> Deadlock | None:
@@ -124,10 +133,16 @@ def _report(witnesses: dict[int, Witness]) -> Deadlock:
     return Deadlock(with_history(verdict, {r: w.recent for r, w in witnesses.items()}), blocks)
 
 
+def is_symmetric(entry: Entry) -> bool:
+    """Whether no member can finish the call unless all make it."""
+    return entry.description.fields.get("root") is None and entry.description.received is None
+
+
 def _needs(entry: Entry, rank: int) -> Sequence[int]:
-    """A rooted call can finish without some members, so it is not certain to need them all."""
+    """A rooted call may finish without some members, and an empty one without any."""
     fields, kind = entry.description.fields, entry.stream.kind
-    if kind is Kind.DIGESTS:
+    shapes = fields["shape"] if isinstance(fields.get("shape"), list) else [fields.get("shape", ())]
+    if kind is Kind.DIGESTS or (kind is Kind.COLLECTIVES and any(0 in each for each in shapes)):
         return ()
     if kind is not Kind.COLLECTIVES or len(entry.ranks) == 2:
         return entry.ranks
@@ -142,14 +157,11 @@ def _needs(entry: Entry, rank: int) -> Sequence[int]:
 def _is_alone() -> bool:
     main = threading.main_thread().ident
     frames = sys._current_frames()
-    return all(_starter(frame) in _BYSTANDERS for ident, frame in frames.items() if ident != main)
+    return all(_is_bystander(frame) for ident, frame in frames.items() if ident != main)
 
 
-def _starter(frame: FrameType | None) -> Any:
-    """The module of a thread's own outermost function."""
-    module = None
-    while frame is not None:
-        if (name := frame.f_globals.get("__name__")) != "threading":
-            module = name
-        frame = frame.f_back
-    return module
+def _is_bystander(innermost: FrameType) -> bool:
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(innermost)]
+    own = [module for module in modules if module != "threading"]
+    # An executor's idle worker gets work only from another thread.
+    return own == ["concurrent.futures.thread"] or (bool(own) and own[-1] in _BYSTANDERS)

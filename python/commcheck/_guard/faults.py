@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from commcheck import _hooks
 from commcheck._agreement.verdict import Verdict, unpack_verdict
 from commcheck._errors import CommCheckError
 from commcheck._guard.journal import Stream
@@ -110,6 +111,7 @@ def fail_at_exit() -> None:
     if _failed != os.getpid():
         _failed = os.getpid()
         native.fail_at_exit()
+        _hooks.before_bare_exit.append(_exit_if_failed)
 
 
 def cover_forked_exit() -> None:

@@ -32,7 +32,9 @@ class Group:
         self._unordered_tags: set[int] = set()
         self.open_receives: dict[int, object] = {}  # by tag: one from any source, until numbered
         is_default = group is _torch.default_group()
-        self._where = "" if is_default else f" of the group of {name_ranks(self.ranks)}"
+        self._where = (
+            "" if is_default else f" of group {group.group_name[:8]}, {name_ranks(self.ranks)}"
+        )
         self.lanes: dict[str, tuple[Stream, str]] = {}
 
     def lane(self, device: str) -> tuple[Stream, str]:

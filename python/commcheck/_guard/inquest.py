@@ -106,6 +106,10 @@ class Inquest:
             self._announce(entry, hearing.with_history(hearing.report(absent)), present)
         elif not hearing.missing:
             entry.settled = True
+        elif entry.held and len(hearing.blocked()) == len(hearing.missing):
+            # They may be waiting for what follows this call. Those that are here agree on it.
+            if entry.stream.kind is Kind.COLLECTIVES and not deadlocks.is_symmetric(entry):
+                entry.held = False
         return hearing
 
     def search_for_deadlock(self) -> bool:

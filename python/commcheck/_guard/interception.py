@@ -61,6 +61,7 @@ def _intercept() -> None:
     _hooks.while_waiting.append(_interrupt_checked_call)
     _hooks.on_question.append(_answer)
     _hooks.before_close.append(_close)
+    _hooks.waking_threads.append(_daemon_threads)
     os.register_at_fork(after_in_child=_after_fork)
 
 
@@ -125,9 +126,14 @@ def _wait(work: Work, *limit: Any, **named: Any) -> bool:
 def _get_future(work: Work) -> Any:
     if (guard := _guard) is None:
         return plain_get_future(work)
-    guard.waits.has_callbacks = True
+    guard.works.waits.has_callbacks = True
     followed = guard.works.followed.get(id(work))
     return followed.future if followed and followed.future is not None else plain_get_future(work)
+
+
+def _daemon_threads() -> list[int]:
+    """A plain wait would sleep through the exit, but a sliced one wakes."""
+    return [each.native_id for each in threading.enumerate() if each.daemon and each.native_id]
 
 
 def _on_checked_call(name: str, group: object) -> None:

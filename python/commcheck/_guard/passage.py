@@ -104,9 +104,19 @@ def _timeout(call: Dispatched) -> float | None:
 
 def _specs(tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], ...]:
     try:
-        return tuple([(t.dtype, t.shape, None if t.is_sparse else t.stride()) for t in tensors])
+        return tuple(
+            [
+                (t.dtype, _plain(t.shape), None if t.is_sparse else _plain(t.stride()))
+                for t in tensors
+            ]
+        )
     except RuntimeError:  # a layout without strides, or a nested tensor
         return tuple([(t.dtype, (), None) for t in tensors])
+
+
+def _plain(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Under `torch.jit.trace`, sizes are tensors."""
+    return tuple(map(int, sizes))
 
 
 def _verify_when_done(

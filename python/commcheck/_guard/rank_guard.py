@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from commcheck import _torch
 from commcheck._errors import CommCheckError
 from commcheck._guard import descriptions, tally
-from commcheck._guard.deadlocks import Waits
 from commcheck._guard.descriptions import Description
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults, cover_forked_exit
@@ -42,12 +41,11 @@ class RankGuard:
         self.groups: dict[int, Group] = {}  # by the id of the process group
         self.journal = Journal()
         self.faults = Faults(watcher.rank)
-        self.waits = Waits(watcher.rank)
-        self.works = Works(self.journal, self.waits)
+        self.works = Works(self.journal, watcher.rank)
         suspicions = self._suspicions = Suspicions()
         self.exchange = Exchange(watcher, size, suspicions.add)
         self.inquest = Inquest(
-            watcher, size, epoch, self.journal, self.exchange, self.faults, self.waits
+            watcher, size, epoch, self.journal, self.exchange, self.faults, self.works.waits
         )
         self._monitor = Monitor(
             self.journal, self.exchange, self.inquest, self.faults, self.works, suspicions
@@ -102,7 +100,11 @@ class RankGuard:
     def check(self, entry: Entry) -> None:
         if self.faults.latest:
             self.works.abandon()
-            self.faults.check(entry.stream, entry)
+            try:
+                self.faults.check(entry.stream, entry)
+            except CommCheckError:
+                entry.settled = True  # a call that has raised is not at fault a second time
+                raise
 
     def wait(self, followed: Followed, *limit: Any) -> bool:
         try:
@@ -136,7 +138,7 @@ class RankGuard:
         if counted:
             self._claim_name(entry, has_peers and new.on_gloo)
         try:
-            with self.waits.awaiting(entry):
+            with self.works.waits.awaiting(entry):
                 created = create()
         except Exception as error:
             self.explain(entry, error)
@@ -173,9 +175,9 @@ class RankGuard:
         """The monitor finds out why a call is not agreed, and keeps its deadline."""
         stream = entry.stream
         try:
-            with self.waits.awaiting(entry):
-                while stream.may_hold and not stream.hurried and self.exchange.can_agree(entry):
-                    if self.exchange.agreed(entry, 0.02):
+            with self.works.waits.awaiting(entry):
+                while entry.held and stream.may_hold and not stream.hurried:
+                    if not self.exchange.can_agree(entry) or self.exchange.agreed(entry, 0.02):
                         break
                     if entry.settled or self._link.lost or not self._expects_guards():
                         break

@@ -25,9 +25,9 @@ _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken 
 
 
 class Works(native.Works):
-    def __init__(self, journal: Journal, waits: Waits) -> None:
+    def __init__(self, journal: Journal, rank: int) -> None:
         super().__init__(plain_wait, _SLICE)
-        self._waits = waits
+        self.waits = Waits(rank, self.followed)
         self._journal = journal
 
     def wait(self, followed: Followed, check: Callable[[Entry], None], *limit: Any) -> bool:
@@ -39,7 +39,7 @@ class Works(native.Works):
             self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
             entry.state = State.PENDING
-        with contextlib.nullcontext() if limit else self._waits.awaiting(entry):
+        with contextlib.nullcontext() if limit else self.waits.awaiting(entry):
             finished = self._wait_in_slices(followed, check, limit)
         entry.state = State.DONE
         if self.followed.pop(id(followed.work), None) and followed.then:
@@ -71,7 +71,7 @@ class Works(native.Works):
 
     def interrupt(self) -> None:
         """Ends a wait of the main thread that cannot be sliced, at the price of its group."""
-        if current := self._waits.current:
+        if current := self.waits.current:
             for followed in self.followed.copy().values():
                 awaited = followed.opaque and followed.entry.key == current[0].key
                 if awaited and (group := followed.group()) is not None:

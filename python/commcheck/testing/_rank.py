@@ -169,3 +169,5 @@ def _finish() -> None:
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
+    for hook in _hooks.before_bare_exit:
+        hook()
