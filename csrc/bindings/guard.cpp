@@ -1,24 +1,14 @@
 #include <pybind11/stl.h>
 
-#include <array>
-
 #include "bindings/bindings.h"
+#include "bindings/mark.h"
 #include "host/guard_exit.h"
 #include "host/guard_ledger.h"
 
 namespace commcheck {
-namespace {
 
 using host::Ledger;
 using host::Mark;
-using Fields = std::array<uint64_t, 6>;
-
-Mark mark_of(const Fields& f) { return {f[0], f[1], f[2], f[3], f[4], f[5]}; }
-Fields fields_of(const Mark& m) {
-  return {m.key, m.essence, m.form, m.balance, m.label, m.previous};
-}
-
-}  // namespace
 
 void bind_guard(py::module_ module) {
   module.attr("DIFFERS") = int{host::kDiffers};

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/mark.h"
 #include "guard/arena.h"
 #include "guard/route.h"
 #include "guard/signature.h"
@@ -46,12 +47,8 @@ void bind_journal(py::module_& module) {
       .def_property_readonly("description", &of_subject<&Subject::description>)
       .def_property_readonly("site", &of_subject<&Subject::site>)
       .def_property_readonly("key", &Entry::key)
-      .def_property_readonly("mark",
-                             [](const Entry& self) {
-                               const host::Mark m = self.mark();
-                               return py::make_tuple(m.key, m.essence, m.form, m.balance, m.label,
-                                                     m.previous);
-                             })
+      .def_property_readonly(
+          "mark", [](const Entry& self) { return py::tuple(py::cast(fields_of(self.mark()))); })
       .def_readonly("number", &Entry::number)
       .def_readwrite("started", &Entry::started)
       .def_readwrite("state", &Entry::state)

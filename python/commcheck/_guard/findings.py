@@ -10,7 +10,7 @@ from commcheck._guard.journal import Kind
 from commcheck._native import guard as native
 from commcheck._wording import clip, group_ranks, message, name_ranks, name_some, table, table_of
 
-Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see Entry.record
+Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see journal.record
 
 _FLAWS = {
     "layout": (MISMATCH, "the backend would misread the layout on", "Pass .contiguous() tensors."),

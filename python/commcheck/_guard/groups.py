@@ -35,14 +35,14 @@ class Group:
         self._where = (
             "" if is_default else f" of group {group.group_name[:8]}, {name_ranks(self.ranks)}"
         )
-        self.lanes: dict[str, tuple[Stream, str]] = {}
+        self._lanes: dict[str, tuple[Stream, str]] = {}
 
     def lane(self, device: str) -> tuple[Stream, str]:
         """The collectives of a device's backend, and how that backend reads memory.
 
         Calls on different backends need not be made in the same order.
         """
-        if lane := self.lanes.get(device):
+        if lane := self._lanes.get(device):
             return lane
         backend = self.backends.get(device) or next(iter(self.backends.values()), "")
         name = f"{self.name}/{backend}"
@@ -54,7 +54,7 @@ class Group:
             reader = "gloo, through a copy"
         elif backend == "gloo":
             reader = layouts.OLD_GLOO if _torch_dispatch.VERSION < (2, 9) else layouts.GLOO
-        return self.lanes.setdefault(device, (stream, reader))
+        return self._lanes.setdefault(device, (stream, reader))
 
     def messages(self, lane: Stream, sender: int, receiver: int, tag: int) -> Stream | None:
         """None if the pairing of these messages cannot be known. The ends are places."""

@@ -19,8 +19,8 @@ from commcheck._guard.inquest import Inquest
 from commcheck._guard.journal import Journal, Kind, Stream
 from commcheck._guard.monitor import Monitor, Suspicions
 from commcheck._guard.sites import Site
-from commcheck._guard.works import Followed, Works, note_error
-from commcheck._native.guard import Entry, State
+from commcheck._guard.works import Works, note_error
+from commcheck._native.guard import Entry, Followed, State
 from commcheck._torch_dispatch import NewGroup
 from commcheck._torch_kernels import forget_routes
 
