@@ -86,6 +86,11 @@ def test_the_parent_imports_neither_torch_nor_numpy(doctor, tmp_path):
     assert result.report["collectives"] == "skipped"
 
 
+def test_a_python_without_memfd_create_as_condas_is(doctor, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    assert doctor(PYTHONPATH=tmp_path).result().problems() == {"torch.import"}
+
+
 @patiently
 def test_a_hang_in_torch_is_reported_with_its_place(doctor, stretch=1):
     result = doctor("--timeout", f"{stretch}s", torch="import time\ntime.sleep(1000)").result()

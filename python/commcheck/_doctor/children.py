@@ -1,6 +1,7 @@
 """Runs probes in child processes, where a crash or a hang costs only that probe."""
 
 import contextlib
+import ctypes
 import json
 import math
 import os
@@ -20,6 +21,7 @@ _SERVER = Path(__file__).parent / "probes" / "server.py"
 _OUTPUT_BYTES = 16384
 _OUTPUT_LINES = 6
 _SHUTDOWN_SECONDS = 0.4
+_MFD_CLOEXEC = 1
 
 
 class ProbeServer:
@@ -27,7 +29,7 @@ class ProbeServer:
 
     def __init__(self, clock: Clock, preload: str = "") -> None:
         self.preload = preload
-        self.output = os.memfd_create("output")
+        self.output = _file_in_memory()
         self._lock = threading.Lock()
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         lifetime = int(clock.left(PRINT_GRACE)) + 2
@@ -71,8 +73,8 @@ class Probe:
 
     def __init__(self, server: ProbeServer, name: str) -> None:
         self.name = name
-        self.events = os.memfd_create("events")
-        self.output = os.memfd_create("output")
+        self.events = _file_in_memory()
+        self.output = _file_in_memory()
         self._server = server
 
     def __del__(self) -> None:
@@ -137,6 +139,14 @@ class Probe:
         frames = [line.strip() for line in _lines(output, before) if line.startswith("  File ")]
         ours = ("<frozen ", "importlib/__init__.py", str(_SERVER.parent))
         return [frame for frame in frames if not any(part in frame for part in ours)][:3]
+
+
+def _file_in_memory() -> int:
+    # conda's Python is built without os.memfd_create.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"commcheck", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _lines(output: int, start: int = 0) -> list[str]:
