@@ -1,5 +1,7 @@
 """The public checksum."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,7 @@ def checksum(data: Any) -> int:
     if isinstance(data, bytes | bytearray):
         return crc32c.extend(data)
     if _arrays.is_on_gpu(data):
-        from commcheck import _cuda
-
-        return _cuda.checksum(data)
+        return _device_checksum()(data)
     if not isinstance(data, np.ndarray) and not _arrays.is_tensor(data):
         try:
             data = np.asarray(data if isinstance(data, np.generic) else memoryview(data))
@@ -30,6 +30,13 @@ def checksum(data: Any) -> int:
                 f"checksum takes a tensor, an array or bytes, not {type(data).__name__}"
             ) from None
     return _extend(_arrays.host_array(data).values(), 0)
+
+
+@cache
+def _device_checksum() -> Callable[[Any], int]:
+    from commcheck import _cuda
+
+    return _cuda.checksum
 
 
 def _extend(values: Any, crc: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from commcheck import _arrays
 from commcheck._agreement import TOTAL, Call
 from commcheck._collectives.ragged import agree_on_rows
-from commcheck._cuda import DeviceBytes, Gpu, device_bytes, gpu_of
+from commcheck._cuda import DeviceBytes, Gpu, gpu_of
 from commcheck._transfer import Pattern, Plan
 from commcheck._transfer.gpu import transfer_arrays
 
@@ -23,7 +23,7 @@ def broadcast(call: Call, root: int, array: Any) -> None:
         Plan(Pattern.BROADCAST, root, call.session.size),
         gpu,
         {root: array.nbytes},
-        lambda: {root: device_bytes(array)},
+        lambda: {root: gpu.bytes_of(array)},
         lambda note: call.agree(root, dtype, shape, note, TOTAL, _KIND),
     )
 
@@ -35,10 +35,10 @@ def gather(call: Call, plan: Plan, array: Any, ragged: bool) -> list[Any]:
     results: list[Any] = []
 
     def allocate() -> dict[int, DeviceBytes]:
-        source = device_bytes(array)
+        source = gpu.bytes_of(array)
         if plan.receives(me):
             results.extend(gpu.library.empty(array, each) for each in shapes)
-        slots = dict(enumerate(map(device_bytes, results)))
+        slots = dict(enumerate(map(gpu.bytes_of, results)))
         if slots and source.size:
             gpu.library.assign(slots[me].flat(), source.flat())
         return slots | {me: source}

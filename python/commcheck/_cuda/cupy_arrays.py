@@ -23,6 +23,11 @@ def current_stream(array: Any) -> tuple[int, Any]:
     return device, cupy.cuda.get_current_stream(device)
 
 
+def current_handle(array: Any) -> tuple[int, int]:
+    device, stream = current_stream(array)
+    return device, handle(stream)
+
+
 def handle(stream: Any) -> int:
     return int(stream.ptr)
 

@@ -6,7 +6,7 @@ from typing import Any
 from commcheck._cuda.host_path import HostJob
 from commcheck._cuda.pending import PendingDigests, wait_for_gpu
 from commcheck._cuda.self_test import trusted_kernel
-from commcheck._cuda.views import DeviceBytes, device_bytes
+from commcheck._cuda.views import DeviceBytes, device_bytes, library_of, refuse_capture
 from commcheck._native import crc32c
 
 MIN_CHUNK_SIZE = 64 << 10
@@ -37,14 +37,22 @@ def launch_digests(
 
 def checksum(array: Any, deadline: float | None = None) -> int:
     """CRC32C of a CUDA array's values in row-major order, after the work queued on its stream."""
-    view = device_bytes(array)
-    if view.size == 0:
+    # Building a view would take as long as a small array's kernel.
+    library = library_of(array)
+    device, stream = library.current_handle(array)
+    refuse_capture(library, device, stream)
+    packed = library.packed(array)
+    if not (size := packed.nbytes):
         return 0
-    if kernel := trusted_kernel(view.library, view.device, deadline):
-        job = kernel(view.device, view.stream_handle, [(view.address, view.size)], _ONE_CHUNK)
-        wait_for_gpu(job.done, view.device, deadline)
+    if kernel := trusted_kernel(library, device, deadline):
+        job = kernel(device, stream, [(library.address(packed), size)], _ONE_CHUNK)
+        wait_for_gpu(job.done, device, deadline)
         return job.digests()[0][0]
-    # Pinned memory is scarce, so the host path takes a large array piece by piece.
+    return _checksum_on_host(device_bytes(packed), deadline)
+
+
+def _checksum_on_host(view: DeviceBytes, deadline: float | None) -> int:
+    """Pinned memory is scarce, so a large array goes piece by piece."""
     crc = 0
     for start in range(0, view.size, _HOST_PIECE):
         piece = view.part(start, start + _HOST_PIECE)

@@ -23,7 +23,7 @@ class HostJob:
         for index, buffer in enumerate(buffers):
             if buffer.size:
                 with buffer.on_stream():
-                    refuse_capture(buffer.library, buffer.device, buffer.stream)
+                    refuse_capture(buffer.library, buffer.device, buffer.stream_handle)
                     self._downloads[index] = buffer.library.download(buffer.flat())
 
     def done(self) -> bool:

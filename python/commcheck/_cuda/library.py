@@ -16,6 +16,9 @@ class ArrayLibrary(Protocol):
     def current_stream(self, array: Any) -> tuple[int, Any]:
         """The array's device, and the library's current stream on that device."""
 
+    def current_handle(self, array: Any) -> tuple[int, int]:
+        """The same with the stream's cudaStream_t, which is quicker to get."""
+
     def handle(self, stream: Any) -> int:
         """The stream's cudaStream_t."""
 

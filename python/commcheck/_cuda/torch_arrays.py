@@ -5,13 +5,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from commcheck import _arrays
+from commcheck import _arrays, _torch_cuda
 from commcheck._cuda.library import HostBytes
 
 
 def current_stream(array: torch.Tensor) -> tuple[int, torch.cuda.Stream]:
     device = array.get_device()
     return device, torch.cuda.current_stream(device)
+
+
+def current_handle(array: torch.Tensor) -> tuple[int, int]:
+    device = array.get_device()
+    return device, _torch_cuda.current_stream_handle(device)
 
 
 def handle(stream: torch.cuda.Stream) -> int:
@@ -25,18 +30,19 @@ def is_capturing(device: int) -> bool:
 
 @contextmanager
 def on_stream(device: int, stream: torch.cuda.Stream | None) -> Iterator[None]:
-    # The device comes first: leaving a stream context selects the device that was current on entry,
-    # which would create a context on GPU 0 in a thread that never chose one.
-    with (
-        torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.Stream(device) if stream is None else stream),
-    ):
-        yield
+    # torch.cuda.stream() would do, but it is several times slower at finding the device.
+    with torch.cuda.device(device):
+        previous = torch.cuda.current_stream(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device) if stream is None else stream)
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(previous)
 
 
 def mark(device: int) -> Callable[[], bool]:
     event = torch.cuda.Event()
-    event.record()
+    event.record(torch.cuda.current_stream(device))
 
     def reached() -> bool:
         with torch.cuda.device(device):

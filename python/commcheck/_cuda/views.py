@@ -16,6 +16,11 @@ class Gpu(NamedTuple):
     device: int
     stream: Any  # a torch or CuPy stream
 
+    def bytes_of(self, array: Any) -> "DeviceBytes":
+        """Views an array of this GPU. Queues a copy on the current stream if it is strided."""
+        packed = self.library.packed(array)
+        return DeviceBytes(self.library, array, packed, self.device, self.stream, 0, packed.nbytes)
+
 
 class DeviceBytes(NamedTuple):
     """A range of an array's values in row-major order. All work on it goes to `stream`."""
@@ -42,7 +47,8 @@ class DeviceBytes(NamedTuple):
 
     def flat(self) -> Any:
         """These bytes as a uint8 array of the same library, without a copy."""
-        return self.library.as_bytes(self.packed)[self.offset : self.offset + self.size]
+        whole = self.library.as_bytes(self.packed)
+        return whole if self.size == whole.nbytes else whole[self.offset : self.offset + self.size]
 
     def part(self, start: int, stop: int) -> "DeviceBytes":
         """The bytes [start:stop], clipped like a slice."""
@@ -56,26 +62,28 @@ class DeviceBytes(NamedTuple):
                 self.library.assign(self.array, self.packed)
 
 
-def gpu_of(array: Any) -> Gpu:
-    """The array's device, and this thread's current stream there. It queues nothing."""
+def library_of(array: Any) -> ArrayLibrary:
     if not _arrays.is_on_gpu(array):
         raise TypeError(f"expected a CUDA tensor or a CuPy array, not {type(array).__name__}")
-    library = _library("torch" if _arrays.is_tensor(array) else "cupy")
+    return _library("torch" if _arrays.is_tensor(array) else "cupy")
+
+
+def gpu_of(array: Any) -> Gpu:
+    """The array's device, and this thread's current stream there. It queues nothing."""
+    library = library_of(array)
     device, stream = library.current_stream(array)
-    refuse_capture(library, device, stream)
+    refuse_capture(library, device, library.handle(stream))
     return Gpu(library, device, stream)
 
 
 def device_bytes(array: Any) -> DeviceBytes:
     """Views a CUDA tensor or CuPy array. Queues a copy on the device if it is not contiguous."""
-    library, device, stream = gpu_of(array)
-    packed = library.packed(array)
-    return DeviceBytes(library, array, packed, device, stream, 0, packed.nbytes)
+    return gpu_of(array).bytes_of(array)
 
 
-def refuse_capture(library: ArrayLibrary, device: int, stream: Any) -> None:
-    """`stream` is the device's current one. The default stream, handle 0, cannot capture."""
-    if library.handle(stream) and library.is_capturing(device):
+def refuse_capture(library: ArrayLibrary, device: int, stream_handle: int) -> None:
+    """The stream is the device's current one. The default stream, handle 0, cannot capture."""
+    if stream_handle and library.is_capturing(device):
         raise RuntimeError(
             "commcheck cannot run during CUDA graph capture, because it has to wait for a "
             "checksum; call it before or after the captured region"

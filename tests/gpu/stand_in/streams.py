@@ -127,6 +127,11 @@ def _on_device(device):
         thread.device = previous
 
 
+def _set_stream(stream):
+    set_device(stream.device_index)  # as torch does
+    thread.streams[stream.device_index] = stream
+
+
 @contextlib.contextmanager
 def _on_stream(stream):
     previous = current_stream(stream.device_index)
@@ -170,7 +175,9 @@ def install():
         graph=_capture,
         is_current_stream_capturing=lambda: current_stream().capturing,
         set_device=set_device,
+        set_stream=_set_stream,
         stream=_on_stream,
         synchronize=_synchronize,
     )
+    torch._C._cuda_getCurrentRawStream = lambda device: current_stream(device).cuda_stream
     torch._C._cuda_hasPrimaryContext = contexts.__contains__

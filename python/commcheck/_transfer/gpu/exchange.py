@@ -43,15 +43,16 @@ class Exchange:
     ) -> None:
         self.name = f"an NCCL {plan.pattern.name.lower()}"
         self._lane, self._plan, self._me, self._width, self._direct = lane, plan, me, width, direct
+        self._sizes = {sender: flat.numel() for sender, flat in direct.items()}
         self._senders = plan.senders() if plan.receives(me) else [me]
         # A gather hands a rank its own bytes too, and must not write them over the source.
         self._echoed = plan.pattern is not Pattern.BROADCAST and plan.receives(me)
-        self._with_spares = self._lacking(longest)
-        self._spares = torch.empty(
-            (1 + (longest > width), len(self._with_spares), min(width, longest)),
-            dtype=torch.uint8,
-            device=torch.device("cuda", lane.gpu.device),
-        )
+        shape = 1 + (longest > width), min(width, longest)
+        device = torch.device("cuda", lane.gpu.device)
+        self._spares = {
+            sender: torch.empty(shape, dtype=torch.uint8, device=device)
+            for sender in self._lacking(longest)
+        }
 
     def run(
         self, backend: Any, longest: int, load: Callable[[int, torch.Tensor], None]
@@ -71,18 +72,19 @@ class Exchange:
 
     def _lacking(self, stop: int) -> list[int]:
         """The senders that need a spare row for a stretch that ends here."""
-        direct, echoed = self._direct, self._me if self._echoed else None
-        return [s for s in self._senders if s == echoed or len(direct.get(s, ())) < stop]
+        sizes, echoed = self._sizes, self._me if self._echoed else None
+        return [s for s in self._senders if s == echoed or sizes.get(s, 0) < stop]
 
     def _launch(
         self, backend: Any, start: int, stop: int, load: Callable[[int, torch.Tensor], None]
     ) -> tuple[Any, Stretch]:
         me = self._me
         # The row's last use, two stretches ago, was queued before this: the backend waits for it.
-        spares = self._spares[start // self._width % 2, :, : stop - start]
-        lacking = set(self._lacking(stop))
-        rows = {s: spares[i] for i, s in enumerate(self._with_spares) if s in lacking}
-        windows = {s: flat[start:stop] for s, flat in self._direct.items() if len(flat) >= stop}
+        turn = start // self._width % 2
+        rows = {s: self._spares[s][turn, : stop - start] for s in self._lacking(stop)}
+        windows = {
+            s: flat[start:stop] for s, flat in self._direct.items() if self._sizes[s] >= stop
+        }
         if me in rows and me not in windows:
             load(start, rows[me])
         self._lane.require_caller()

@@ -30,7 +30,7 @@ def move_staged(call: Call, plan: Plan, payloads: Payloads) -> Digests:
         raise TypeError(f"between hosts, the group needs a CPU or CUDA backend, not {backends}")
     device = own_gpu(session.live_group())
     gpu = Gpu(torch_arrays, device, torch.cuda.current_stream(device))
-    refuse_capture(*gpu)
+    refuse_capture(torch_arrays, device, torch_arrays.handle(gpu.stream))
     width = max(1, _STAGED_BYTES // len(plan.senders()) // _ALIGNMENT) * _ALIGNMENT
     cursors = {sender: _Cursor(parts) for sender, parts in payloads.items()}
     # Only a receiver knows how long the longest payload is before the round.
