@@ -1,7 +1,9 @@
+import logging
 import os
 import signal
 import threading
 import time
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -86,6 +88,9 @@ def test_a_rank_that_dies_in_the_transfer_is_named(rank, setting):
     mine = warmed_up(rank, setting)
     if rank == 1:
         nccl.backend_of().before_launch = lambda: os.kill(os.getpid(), signal.SIGKILL)
+    logging.getLogger("commcheck").addHandler(log := BufferingHandler(100))
     with pytest.raises(MissingRankError, match="killed") as caught:
         safe_all_gather(mine, timeout=2)
     assert caught.value.ranks == (1,)
+    # The traceback never appears if a `finally` then blocks in destroy_process_group.
+    assert log.buffer[-1].getMessage().endswith(f"may block: MissingRankError: {caught.value}")

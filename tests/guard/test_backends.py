@@ -1,6 +1,12 @@
 """Off Gloo on the CPU, the guard must neither wait for a call nor read its values."""
 
+import logging
+import os
+import queue
+import re
+import signal
 import time
+from logging.handlers import QueueHandler
 
 import pytest
 import torch
@@ -63,6 +69,35 @@ def test_a_rank_that_is_absent_from_a_call_whose_end_is_unseen(monkeypatch, caps
 
     launch(run, 2, may_die=[0], abandon=[1])
     assert "MissingRankError: all_reduce (call 2 of group 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("hosts", "fault", "warn_after", "story"),
+    [
+        (1, signal.SIGKILL, "1000", "killed: its process is gone"),
+        (2, signal.SIGKILL, "1000", "killed: its process is gone"),
+        (1, signal.SIGSTOP, "1", "its process is stopped"),
+    ],
+)
+def test_a_rank_that_falls_silent_is_named_where_ends_are_unseen(
+    monkeypatch, capsys, hosts, fault, warn_after, story
+):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", warn_after)
+
+    def run(rank):
+        commcheck.guard(strict=True)
+        dist.barrier(group := group_on_unknown_backend())
+        if rank == 1:
+            os.kill(os.getpid(), fault)
+        logging.getLogger("commcheck").addHandler(QueueHandler(log := queue.SimpleQueue()))
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        while "may be waiting" not in (text := log.get(timeout=60).getMessage()):
+            pass
+        print(text, flush=True)
+        os._exit(0)  # Gloo's destructor would wait for the call.
+
+    launch(run, 2, hosts=hosts, may_die=[0], abandon=[1])
+    assert re.search(f"(?s)all_reduce .call 2 .* for rank 1\n.*{story}", capsys.readouterr().out)
 
 
 @on(NCCL_PAIR)

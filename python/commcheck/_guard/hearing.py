@@ -53,6 +53,11 @@ class Hearing:
         # A rank that cannot speak for itself may have made the call.
         return [rank for rank in self.missing if rank in self.counts and state is State.UNSEEN]
 
+    def silent(self) -> list[int]:
+        """The ranks that may keep the call from finishing, where its end is unseen."""
+        unseen = self.entry.state is State.UNSEEN
+        return [rank for rank in self.missing if unseen and rank not in self.counts]
+
     def blocked(self) -> list[object]:
         """The calls in which missing ranks are stuck."""
         accounts = [self.accounts[rank] for rank in self.missing if rank in self.accounts]

@@ -41,6 +41,7 @@ class _Watch:
         self.next_ask = entry.started + first_ask
         self.slowest: int | None = None
         self.warned = False
+        self.warned_of_silence = False
         self.deferred = False
         self.searched: list[object] = []  # the blocks in which no deadlock was found
 
@@ -218,6 +219,8 @@ class Monitor:
             entry.settled = True
         elif warn and not entry.settled and (absent := hearing.holding_up()):
             _log.warning("commcheck guard: still waiting: %s", hearing.report(absent).message)
+        if not (entry.settled or watch.warned_of_silence):
+            watch.warned_of_silence = self._inquest.warn_of_silence(hearing, warn)
 
     def _takes_turn(self, entry: Entry, warn: bool) -> bool:
         if not self._exchange.run or (len(entry.ranks) <= _SMALL_GROUP and not warn):

@@ -87,7 +87,7 @@ class Exchange:
         }
         if me in rows and me not in windows:
             load(start, rows[me])
-        self._lane.require_caller()
+        self._lane.before_collective()
         work = _collective(backend, self._plan, me, (rows | windows).get(me), windows | rows)
         rows.pop(me, None)
         return work, Stretch(start, stop, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar, cast
 
@@ -17,6 +18,8 @@ Meet: TypeAlias = Callable[[bytes], Sequence[bytes]]
 # A rank whose GPU needs longer goes to the round without it, and all pay for one more round.
 _PROMPT = 0.05
 
+_log = logging.getLogger("commcheck")
+
 
 class _Abandoned(Exception):
     """The call has ended without its job."""
@@ -29,6 +32,7 @@ class Lane:
         self.gpu = gpu
         self._call = call
         self._abandoned = False
+        self._launched = False  # a collective
         self._awaited = ""  # the work that the job is polling for
         # Not left in the job: its traceback would tie GPU memory into a cycle with the job.
         self._failure: Exception | None = None
@@ -68,14 +72,24 @@ class Lane:
                 raise TransferFailed(name_exception(self._failure))
             return ended
 
-        self._follow(finished)
+        try:
+            self._follow(finished)
+        except BaseException as error:
+            # A `finally` that destroys the group would block before the traceback is printed.
+            if self._launched:
+                _log.warning(
+                    "commcheck: rank %d leaves an NCCL transfer unfinished, so "
+                    "destroy_process_group and waiting for GPU %d may block: %s: %s",
+                    *(self._call.session.rank, self.gpu.device, type(error).__name__, error),
+                )
+            raise
         return job.result()
 
     def wait(self, done: Callable[[], bool], what: str) -> None:
         """In a job: polls until the GPU has finished `what`."""
 
         def done_and_wanted() -> bool:
-            self.require_caller()
+            self._require_caller()
             return done()
 
         self._awaited = what
@@ -86,7 +100,11 @@ class Lane:
         """In a job: polls until the stream is empty."""
         self.wait(self.gpu.library.mark(self.gpu.device), what)
 
-    def require_caller(self) -> None:
+    def before_collective(self) -> None:
+        self._require_caller()
+        self._launched = True
+
+    def _require_caller(self) -> None:
         """In a job: ends it if the call is over, so that it queues nothing among later work."""
         if self._abandoned:
             raise _Abandoned
