@@ -9,7 +9,7 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 install: $(VENV)/.built
 
 run: install
-	$(BIN)/commcheck-bench --nproc 2
+	$(BIN)/commcheck-bench
 
 # Two workers, because the fault tests spend most of their time waiting for deadlines.
 test: install

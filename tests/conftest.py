@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -16,11 +17,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@functools.cache
+def has_gpu():
+    import torch
 
-        if not torch.cuda.is_available():
-            # A GPU runner that has lost its GPU must not turn green.
-            give_up = pytest.fail if os.environ.get("COMMCHECK_TEST_REQUIRE_GPU") else pytest.skip
-            give_up("needs a CUDA device, and torch finds none")
+    return torch.cuda.is_available()
+
+
+def pytest_collection_finish(session):
+    # CUDA reads CUDA_VISIBLE_DEVICES once, which must not be while a test hides the GPUs.
+    if any(item.get_closest_marker("gpu") for item in session.items):
+        has_gpu()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        # A GPU runner that has lost its GPU must not turn green.
+        give_up = pytest.fail if os.environ.get("COMMCHECK_TEST_REQUIRE_GPU") else pytest.skip
+        give_up("needs a CUDA device, and torch finds none")
+
+
+@pytest.fixture(autouse=True)
+def gpus_only_for_gpu_tests(request, monkeypatch):
+    """The commands and the frameworks take a GPU wherever they find one."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

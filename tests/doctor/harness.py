@@ -17,7 +17,7 @@ DEADLINE = 120
 
 
 def clean_environment(**variables):
-    names = ("HOME", "PYTHONPATH", "RES_OPTIONS")
+    names = ("CUDA_VISIBLE_DEVICES", "HOME", "PYTHONPATH", "RES_OPTIONS")
     kept = {name: os.environ[name] for name in names if name in os.environ}
     return kept | {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"} | strings(variables)
 
