@@ -46,6 +46,9 @@ OPERATORS = {
         "all_gather_into_tensor_coalesced", "inputs", "outputs"
     ),
     "gather_": Operator("gather", "input_tensors", "output_tensors", "root_rank"),
+    "gather_into_tensor_": Operator(
+        "gather_into_tensor", "input_tensor", "output_tensor", "root_rank"
+    ),
     "scatter_": Operator("scatter", "input_tensors", "output_tensors", "root_rank"),
     "reduce_scatter_": Operator(
         "reduce_scatter", "input_tensors", "output_tensors", "", "reduce_op"

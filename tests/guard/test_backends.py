@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+from commcheck._guard import interception
 from commcheck.testing._launch import launch
 from gpu.helpers import keep_busy
 from settings import NCCL_PAIR, on
@@ -72,32 +73,40 @@ def test_a_rank_that_is_absent_from_a_call_whose_end_is_unseen(monkeypatch, caps
 
 
 @pytest.mark.parametrize(
-    ("hosts", "fault", "warn_after", "story"),
+    ("victim", "fault", "warn_after", "story"),
     [
-        (1, signal.SIGKILL, "1000", "killed: its process is gone"),
-        (2, signal.SIGKILL, "1000", "killed: its process is gone"),
-        (1, signal.SIGSTOP, "1", "its process is stopped"),
+        ("rank", signal.SIGKILL, "1000", "for rank 0\n.*killed: its process is gone"),
+        ("rank", signal.SIGSTOP, "1", "for rank 0\n.*its process is stopped"),
+        ("rank with the store", signal.SIGKILL, "1000", "for rank 0\n.*killed"),
+        ("store", signal.SIGKILL, "1", "cannot reach the job's store"),
     ],
+    ids=["killed", "frozen", "killed with the store", "store lost"],
 )
-def test_a_rank_that_falls_silent_is_named_where_ends_are_unseen(
-    monkeypatch, capsys, hosts, fault, warn_after, story
+def test_silence_is_reported_where_ends_are_unseen(
+    monkeypatch, capsys, victim, fault, warn_after, story
 ):
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", warn_after)
 
     def run(rank):
-        commcheck.guard(strict=True)
+        commcheck.guard()
+        interception._guard.exchange.met.wait()
         dist.barrier(group := group_on_unknown_backend())
-        if rank == 1:
-            os.kill(os.getpid(), fault)
+        if rank == 0:
+            if victim != "store":
+                os.kill(os.getpid(), fault)
+            time.sleep(600)
+        if victim == "store":
+            os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), fault)
         logging.getLogger("commcheck").addHandler(QueueHandler(log := queue.SimpleQueue()))
         dist.all_reduce(torch.ones(1), group=group, async_op=True)
-        while "may be waiting" not in (text := log.get(timeout=60).getMessage()):
+        while "may be waiting" not in (text := log.get(timeout=30).getMessage()):
             pass
         print(text, flush=True)
         os._exit(0)  # Gloo's destructor would wait for the call.
 
-    launch(run, 2, hosts=hosts, may_die=[0], abandon=[1])
-    assert re.search(f"(?s)all_reduce .call 2 .* for rank 1\n.*{story}", capsys.readouterr().out)
+    store = "rank0" if victim == "rank with the store" else "agent"
+    launch(run, 2, store=store, may_die=[1], abandon=[0])
+    assert re.search(f"(?s)all_reduce .call 2 .*{story}", capsys.readouterr().out)
 
 
 @on(NCCL_PAIR)
@@ -121,3 +130,15 @@ def test_nccl_never_sees_a_faulty_call_in_strict_mode(rank, setting):
     with pytest.raises(commcheck.RankError, match="NaN is fed into the reduction by rank 1"):
         dist.all_reduce(torch.full((2,), torch.nan if rank else 1.0, device="cuda"))
     assert calls("cuda").tolist() == [4] * 8
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="needs torch 2.14")
+@on(NCCL_PAIR)
+def test_a_gather_into_one_tensor_is_checked(rank, setting):
+    commcheck.guard(strict=True, data=True)
+    mine = torch.full((2,), rank, device=setting.device)
+    whole = mine.new_empty(setting.size, 2) if rank == 0 else None
+    dist.gather_single(mine, whole)
+    assert rank or whole[:, 1].tolist() == list(range(setting.size))
+    with pytest.raises(commcheck.MismatchError, match="rank 1 disagrees on the shape"):
+        dist.gather_single(mine[:1] if rank == 1 else mine, whole)

@@ -13,7 +13,7 @@ EVERYBODY = -1  # as the receiver of what a rank sends
 _WORD = 2**64
 
 # These pairs move the same bytes in the same way.
-_SAME_AS = {"all_gather_into_tensor": "all_gather", "recv": "send"}
+_SAME_AS = {"all_gather_into_tensor": "all_gather", "gather_into_tensor": "gather", "recv": "send"}
 
 
 class Description(NamedTuple):

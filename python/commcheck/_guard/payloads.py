@@ -122,6 +122,8 @@ class Digests:
         call = self._call
         if not call.outputs or (self.name == "broadcast" and call.peer == self._place):
             return {}
+        if self.name == "gather" and call.peer != self._place:  # the output is a placeholder
+            return {}
         if call.peer is not None and self.name != "gather":
             return {self._ranks[call.peer]: call.outputs}
         return self._by_rank(call.outputs, call.extra[1:])
