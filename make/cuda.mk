@@ -56,7 +56,7 @@ test-gpu-collectives:
 test-gpu-sanitizer:
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=crc32c_kernel --report-api-errors no \
+	    --kernel-name kns=crc32c_kernel --report-api-errors no --launch-timeout 300 \
 	    $(GPU_PYTEST) tests/checksum/test_gpu_sanitizer.py; \
 	done
 

@@ -1,5 +1,7 @@
 """The failure behind the project: a name is broadcast while one rank is still in a forward pass."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +30,9 @@ def evaluate(rank):
 def test_the_waiting_ranks_name_the_late_one_and_decode_nothing(hosts):
     results = launch(evaluate, 3, hosts=hosts, abandon=[0], preload=["torch._dynamo"])
     text = one_verdict(results, commcheck.MissingRankError, [0], within=5)
-    assert text.startswith('safe_broadcast_str (call 1, tag "tmpdir") waited 2')
+    # The rank that reports may have come later than the one whose deadline passed.
+    assert re.match(
+        r'safe_broadcast_str \(call 1, tag "tmpdir"\) waited [\d.]+ s for rank 0\n', text
+    )
     assert "ranks 1-2  waiting at verdicts.py:" in text
     assert " evaluate > " in text and " forward > " in text and "_broadcast_coalesced" in text

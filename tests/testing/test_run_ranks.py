@@ -173,6 +173,7 @@ def test_ranks_that_share_a_gpu_pose_as_separate_hosts():
     assert len({env["NCCL_HOSTID"] for env in _environments(2, 1, None, gpus=[0, 0])}) == 2
 
 
+@pytest.mark.gpu
 @pytest.mark.ranks(2, backend="nccl")
 def test_nccl_ranks_have_a_gpu(rank):
     value = torch.ones(1, device="cuda")
