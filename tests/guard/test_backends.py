@@ -1,21 +1,15 @@
 """Off Gloo on the CPU, the guard must neither wait for a call nor read its values."""
 
-import logging
-import os
-import queue
-import re
-import signal
 import time
-from logging.handlers import QueueHandler
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import commcheck
-from commcheck._guard import interception
 from commcheck.testing._launch import launch
 from gpu.helpers import keep_busy
+from guard.unknown_backend import group_on_unknown_backend
 from settings import NCCL_PAIR, on
 
 
@@ -27,11 +21,6 @@ def calls(device, group=None):
         dist.all_gather_into_tensor(whole, values, group)
         (dist.recv if dist.get_rank() else dist.send)(values, 1 - dist.get_rank(), group)
     return whole
-
-
-def group_on_unknown_backend():
-    dist.Backend.register_backend("unknown", dist.ProcessGroupGloo, devices=["cpu"])
-    return dist.new_group(backend="unknown")
 
 
 def test_the_default_mode_runs_no_tensor_operation():
@@ -70,43 +59,6 @@ def test_a_rank_that_is_absent_from_a_call_whose_end_is_unseen(monkeypatch, caps
 
     launch(run, 2, may_die=[0], abandon=[1])
     assert "MissingRankError: all_reduce (call 2 of group 1" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("victim", "fault", "warn_after", "story"),
-    [
-        ("rank", signal.SIGKILL, "1000", "for rank 0\n.*killed: its process is gone"),
-        ("rank", signal.SIGSTOP, "1", "for rank 0\n.*its process is stopped"),
-        ("rank with the store", signal.SIGKILL, "1000", "for rank 0\n.*killed"),
-        ("store", signal.SIGKILL, "1", "cannot reach the job's store"),
-    ],
-    ids=["killed", "frozen", "killed with the store", "store lost"],
-)
-def test_silence_is_reported_where_ends_are_unseen(
-    monkeypatch, capsys, victim, fault, warn_after, story
-):
-    monkeypatch.setenv("COMMCHECK_WARN_AFTER", warn_after)
-
-    def run(rank):
-        commcheck.guard()
-        interception._guard.exchange.met.wait()
-        dist.barrier(group := group_on_unknown_backend())
-        if rank == 0:
-            if victim != "store":
-                os.kill(os.getpid(), fault)
-            time.sleep(600)
-        if victim == "store":
-            os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), fault)
-        logging.getLogger("commcheck").addHandler(QueueHandler(log := queue.SimpleQueue()))
-        dist.all_reduce(torch.ones(1), group=group, async_op=True)
-        while "may be waiting" not in (text := log.get(timeout=30).getMessage()):
-            pass
-        print(text, flush=True)
-        os._exit(0)  # Gloo's destructor would wait for the call.
-
-    store = "rank0" if victim == "rank with the store" else "agent"
-    launch(run, 2, store=store, may_die=[1], abandon=[0])
-    assert re.search(f"(?s)all_reduce .call 2 .*{story}", capsys.readouterr().out)
 
 
 @on(NCCL_PAIR)

@@ -55,6 +55,7 @@ class Inquest:
         self._exchange = exchange
         self._faults = faults
         self._waits = waits
+        self._warned_without_store = False
 
     def answer(self, question: dict[str, Any]) -> dict[str, Any]:
         """The watcher's part in another rank's inquest."""
@@ -119,11 +120,14 @@ class Inquest:
         It is no fault, because a rank may have made the call before it fell silent.
         """
         entry, watcher = hearing.entry, self._watcher
-        # Until the ranks have met, a silent one may just have no guard.
-        silent = hearing.silent() if self._exchange.run else []
-        dead = [rank for rank in silent if hearing.sightings[rank].state == DEAD]
-        if not (dead or (late and silent and watcher.store_host is None)):
+        # Silence means nothing before the guards have met, or after the store's host has finished.
+        if not self._exchange.run or watcher.store_host is not None or self._warned_without_store:
             return False
+        silent = hearing.silent()
+        dead = [rank for rank in silent if hearing.sightings[rank].state == DEAD]
+        if not (dead or (late and silent)):
+            return False
+        self._warned_without_store = bool(watcher.link.lost)  # Every later call would look alike.
         if watcher.link.lost and not dead:
             report = inquiry.report_store_loss(title(entry), watcher, (), watcher.link.lost)
         else:
