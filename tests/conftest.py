@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -15,6 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # mmengine imports yapf, whose first import writes a cache that another rank may read half done.
+    with contextlib.suppress(ImportError):
+        import yapf  # noqa: F401
 
 
 @functools.cache
