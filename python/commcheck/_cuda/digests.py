@@ -37,7 +37,7 @@ def launch_digests(
 
 def checksum(array: Any, deadline: float | None = None) -> int:
     """CRC32C of a CUDA array's values in row-major order, after the work queued on its stream."""
-    # Building a view would take as long as a small array's kernel.
+    # No view is built here: for a small array, that would be much of the time.
     library = library_of(array)
     device, stream = library.current_handle(array)
     refuse_capture(library, device, stream)
