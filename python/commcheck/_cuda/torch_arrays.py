@@ -30,7 +30,8 @@ def is_capturing(device: int) -> bool:
 
 @contextmanager
 def on_stream(device: int, stream: torch.cuda.Stream | None) -> Iterator[None]:
-    # torch.cuda.stream() would do, but it is several times slower at finding the device.
+    # torch.cuda.stream() is several times slower. set_stream also selects the stream's device, and
+    # the device context undoes that without creating a context on GPU 0.
     with torch.cuda.device(device):
         previous = torch.cuda.current_stream(device)
         torch.cuda.set_stream(torch.cuda.Stream(device) if stream is None else stream)

@@ -223,10 +223,12 @@ class Monitor:
             watch.warned_of_silence = self._inquest.warn_of_silence(hearing, warn)
 
     def _takes_turn(self, entry: Entry, warn: bool) -> bool:
-        if not self._exchange.run or (len(entry.ranks) <= _SMALL_GROUP and not warn):
+        if not self._exchange.run:
             return True
         if warn:  # It is tried only once, and this rank's count of turns may be long out of date.
             return self._inquest.claim(f"{entry.key}/warning", 0)[0]
+        if len(entry.ranks) <= _SMALL_GROUP:
+            return True
         stream = entry.stream
         won, self._turns[stream] = self._inquest.claim(
             f"{stream.base}/turn", self._turns.get(stream, 0)
