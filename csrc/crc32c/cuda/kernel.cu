@@ -81,16 +81,24 @@ __device__ uint32_t xor_of_lanes(uint32_t word) {
   return word;
 }
 
-// The sum of four products, by Horner's rule, so that they share one reduction.
-__device__ uint32_t dot_product(uint4 a, uint4 b) {
-  uint32_t sum = 0;
+__device__ uint64_t wide_product(uint32_t a, uint32_t b) { return uint64_t{a} * b; }
+
+// The sum of four carry-less products, with x^0 in bit 62. Integer multiplication gives those on
+// every fourth bit: at most eight ones add up in one place, so their carries stay in the gap.
+__device__ uint64_t dot_product(uint4 a, uint4 b) {
+  constexpr uint64_t kEveryFourth = 0x1111111111111111;
+  uint64_t sum = 0;
 #pragma unroll
-  for (uint32_t bit = 0; bit < 32; ++bit) {
-    sum = times_x(sum);
-    if (a.x >> bit & 1) sum ^= b.x;
-    if (a.y >> bit & 1) sum ^= b.y;
-    if (a.z >> bit & 1) sum ^= b.z;
-    if (a.w >> bit & 1) sum ^= b.w;
+  for (uint32_t phase = 0; phase < 4; ++phase) {
+    uint64_t terms = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < 4; ++i) {
+      const uint32_t of_a = uint32_t(kEveryFourth << i);
+      const uint32_t of_b = uint32_t(kEveryFourth << (4 + phase - i) % 4);
+      terms ^= wide_product(a.x & of_a, b.x & of_b) ^ wide_product(a.y & of_a, b.y & of_b) ^
+               wide_product(a.z & of_a, b.z & of_b) ^ wide_product(a.w & of_a, b.w & of_b);
+    }
+    sum |= terms & kEveryFourth << phase;
   }
   return sum;
 }
@@ -105,6 +113,14 @@ __device__ uint32_t move_ahead(uint32_t word, int64_t bytes, uint32_t lane) {
     word = xor_of_lanes(word & kOne >> lane ? term : 0);
   }
   return word;
+}
+
+// The remainder of the row that the lanes hold. Warps tend to get here together, and then nothing
+// reads memory: keep this short.
+__device__ uint32_t row_remainder(uint4 words, uint32_t lane) {
+  const uint64_t sum = dot_product(words, reinterpret_cast<const uint4*>(kTables.to_row_end)[lane]);
+  const uint32_t below_x32 = uint32_t(sum >> 31), from_x32 = uint32_t(sum << 1);
+  return xor_of_lanes(below_x32) ^ move_ahead(xor_of_lanes(from_x32), 4, lane);
 }
 
 // What the bytes in [begin, end) add to the remainder of a chunk. The whole warp calls this.
@@ -132,9 +148,7 @@ __device__ uint32_t tile_remainder(uint64_t begin, uint64_t end, uint64_t chunk_
     }
   }
 
-  // Warps tend to get here together, and then nothing reads memory: keep this short.
-  const uint4 to_row_end = reinterpret_cast<const uint4*>(kTables.to_row_end)[lane];
-  return move_ahead(xor_of_lanes(dot_product(sum, to_row_end)), int64_t(chunk_end - at), lane);
+  return move_ahead(row_remainder(sum, lane), int64_t(chunk_end - at), lane);
 }
 
 // The last tile to arrive publishes the chunk's remainder and clears the sum for the next launch.
@@ -157,7 +171,9 @@ __global__ void __launch_bounds__(kThreads, 4) crc32c_kernel(const __grid_consta
   fill_shared_table(shared_table);
   __syncthreads();
 
-  const uint32_t lane = threadIdx.x % kLanes, tile = blockIdx.x * kWarps + threadIdx.x / kLanes;
+  // The shuffle tells the compiler that all lanes agree, so the tile can live in uniform registers.
+  const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0);
+  const uint32_t lane = threadIdx.x % kLanes, tile = blockIdx.x * kWarps + warp;
   if (tile >= batch.tile_count) return;
   uint32_t index = 0;
 #pragma unroll 1

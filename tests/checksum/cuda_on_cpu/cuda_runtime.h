@@ -29,6 +29,7 @@ struct dim3 {
 extern dim3 threadIdx, blockIdx;
 
 void __syncthreads();
+uint32_t __shfl_sync(uint32_t mask, uint32_t value, uint32_t lane);
 uint32_t __shfl_xor_sync(uint32_t mask, uint32_t value, uint32_t lane_mask);
 inline void __threadfence() {}
 

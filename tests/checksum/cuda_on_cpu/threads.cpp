@@ -91,13 +91,17 @@ std::vector<uint32_t> shuffled(uint32_t count) {
 
 void __syncthreads() { pause_at(Stop::kBarrier); }
 
-uint32_t __shfl_xor_sync(uint32_t mask, uint32_t value, uint32_t lane_mask) {
-  assert(mask == 0xFFFFFFFF && lane_mask < kLanes);
+uint32_t __shfl_sync(uint32_t mask, uint32_t value, uint32_t lane) {
+  assert(mask == 0xFFFFFFFF && lane < kLanes);
   Thread& self = threads[threadIdx.x];
   self.offered = value;
-  self.partner = threadIdx.x % kLanes ^ lane_mask;
+  self.partner = lane;
   pause_at(Stop::kShuffle);
   return self.received;
+}
+
+uint32_t __shfl_xor_sync(uint32_t mask, uint32_t value, uint32_t lane_mask) {
+  return __shfl_sync(mask, value, threadIdx.x % kLanes ^ lane_mask);
 }
 
 void run_grid(uint32_t blocks, uint32_t block_size, const std::function<void()>& kernel) {
