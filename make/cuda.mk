@@ -1,15 +1,28 @@
 NVCC ?= nvcc
 
-.PHONY: cuda-check
+.PHONY: cuda-spills cuda-spills-oldest cuda-check
 
 # Needs nvcc but no GPU. Fails if the kernel spills registers or uses local memory on any
-# architecture that the module is built for, then runs its source on the CPU over more than 4 GiB.
-cuda-check: install
+# architecture that the module is built for.
+cuda-spills:
 	mkdir -p build
 	$(NVCC) -std=c++17 -Icsrc --threads=0 --Werror=all-warnings \
 	  --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error \
 	  $$($(NVCC) --list-gpu-code | sed -nE 's/^sm_(7[5-9]|[89].|1..)$$/-gencode=arch=compute_\1,code=&/p') \
-	  -c csrc/crc32c/cuda/kernel.cu -o build/cuda-check.o
+	  -c csrc/crc32c/cuda/kernel.cu -o build/cuda-spills.o
+
+# The kernel uses all its registers, and each toolkit allocates them differently.
+OLDEST_CUDA := 12.0
+OLDEST_TOOLKIT := build/cuda-$(OLDEST_CUDA)
+
+# It refuses a GCC after 12, so one comes with it.
+cuda-spills-oldest:
+	[ -x $(OLDEST_TOOLKIT)/bin/nvcc ] || micromamba create --quiet --yes --prefix ./$(OLDEST_TOOLKIT) \
+	  --channel conda-forge cuda-version=$(OLDEST_CUDA) cuda-nvcc-impl cuda-cudart-dev gxx=12
+	$(MAKE) cuda-spills NVCC='$(OLDEST_TOOLKIT)/bin/nvcc -ccbin $(OLDEST_TOOLKIT)/bin/g++'
+
+# Also runs the kernel's source on the CPU over more than 4 GiB.
+cuda-check: install cuda-spills
 	$(BIN)/python -c 'import commcheck._native_cuda'
 	$(BIN)/python -m pytest tests/checksum/slow_kernel_on_cpu.py
 
