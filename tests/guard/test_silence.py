@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
-from commcheck._guard import interception
+from commcheck._guard import interception, monitor
 from commcheck.testing._launch import launch
 from guard.unknown_backend import group_on_unknown_backend
 
@@ -34,6 +34,26 @@ def await_warning(log, words="may be waiting"):
     while words not in (text := log.get(timeout=30).getMessage()):
         pass
     return text
+
+
+def logged(log, words="waiting"):
+    texts = [log.get().getMessage() for _ in range(log.qsize())]
+    return [text for text in texts if words in text]
+
+
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def outlive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+
+
+def signal_store(number):
+    os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), number)
 
 
 def report_an_unanswered_call(group, log):
@@ -56,13 +76,14 @@ def test_a_killed_rank_is_named_at_once(monkeypatch, capsys, store):
     assert re.search(r"(?s)all_reduce .* for rank 0\n.*killed", capsys.readouterr().out)
 
 
-def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys, tmp_path):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys, tmp_path, hosts):
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
 
     def run(rank):
         group, log = guarded_group()
-        while rank == 1 and not (tmp_path / "missed").exists():
-            time.sleep(0.01)
+        if rank == 1:
+            await_file(tmp_path / "missed")
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         if rank == 0:
             await_warning(log, "waiting: all_reduce")
@@ -70,37 +91,131 @@ def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys,
             work.wait()
             os.kill(os.getpid(), signal.SIGSTOP)
         work.wait()
+        time.sleep(0.2)  # The guard starts to watch call 1, if the hosts have not agreed on it.
         report_an_unanswered_call(group, log)
 
+    launch(run, 2, hosts=hosts, may_die=[1], abandon=[0])
+    call = "call 2 " if hosts == 1 else "call [12] "
+    assert re.search(rf"(?s){call}.* for rank 0\n.*process is stopped", capsys.readouterr().out)
+
+
+def test_a_late_rank_is_named_again_when_it_freezes(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
+
+    def run(rank):
+        group, log = guarded_group()
+        if rank == 0:
+            await_file(tmp_path / "missed")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        await_warning(log, "still waiting: all_reduce")
+        (tmp_path / "missed").touch()
+        print(await_warning(log), flush=True)
+        os._exit(0)
+
     launch(run, 2, may_die=[1], abandon=[0])
-    assert re.search(r"(?s)call 2 .* for rank 0\n.*process is stopped", capsys.readouterr().out)
+    assert re.search(r"(?s)for rank 0\n.*process is stopped", capsys.readouterr().out)
 
 
-def test_a_lost_store_is_reported_once(monkeypatch):
+@pytest.mark.parametrize(
+    ("fate", "words"),
+    [(None, "still waiting"), (signal.SIGSTOP, "is stopped"), (signal.SIGKILL, "killed")],
+    ids=["late", "frozen", "killed"],
+)
+def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fate, words):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
+
+    def run(rank):
+        group, log = guarded_group()
+        if rank == 0:
+            if fate:
+                os.kill(os.getpid(), fate)
+            signal.pause()
+        if rank < 3:
+            await_file(tmp_path / "ahead")
+        for _ in range(10 * rank):  # so that each rank's guard watches another call
+            dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        (tmp_path / "ahead").touch()
+        texts, give_up = [], time.monotonic() + 30
+        while not (tmp_path / "warned").exists() and time.monotonic() < give_up:
+            texts += [text for text in logged(log, words) if "all_reduce" in text]
+            if texts:
+                (tmp_path / "warned").touch()
+            time.sleep(0.05)
+        time.sleep(2)
+        print(*texts, *logged(log, words), sep="\n", flush=True)
+        # A rank that left earlier would be missed by the others.
+        (tmp_path / f"done{rank}").touch()
+        for other in 1, 2, 3:
+            await_file(tmp_path / f"done{other}")
+        os._exit(0)
+
+    launch(run, 4, may_die=range(4), abandon=[0])
+    assert len(re.findall(r"all_reduce .* for ranks? 0", capsys.readouterr().out)) == 1
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_store_is_reported_once(monkeypatch, fate):
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):
         (first, log), second = guarded_group(), group_on_unknown_backend()
         dist.barrier()
         if rank == 0:
-            os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), signal.SIGKILL)
+            signal_store(fate)
         dist.barrier()
         for group in first, second:
             dist.all_reduce(torch.ones(1), group=group)
         assert "cannot reach the job's store" in await_warning(log)
-        time.sleep(1)
+        time.sleep(2)
         dist.barrier()
-        assert not any("may be waiting" in log.get().getMessage() for _ in range(log.qsize()))
+        assert not logged(log, "may be waiting")
+        dist.barrier()
+        if rank == 0 and fate == signal.SIGSTOP:
+            signal_store(signal.SIGCONT)
 
     launch(run, 2, hosts=2)
 
 
-def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
-    def outlive(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
+def test_without_the_store_an_ended_rank_may_have_finished(monkeypatch):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
+    def run(rank):
+        group, log = guarded_group()
+        if rank == 0:
+            signal_store(signal.SIGKILL)
+        dist.barrier()
+        dist.all_reduce(torch.ones(1), group=group)
+        assert "cannot reach the job's store" in await_warning(log)
+        dist.barrier()
+        if rank == 1:
+            assert re.search(r"(?s)for rank 0\n.*killed or finished.*store", await_warning(log))
+
+    launch(run, 2, hosts=2)
+
+
+def test_ranks_that_are_done_do_not_take_the_waiting_ranks_turn(monkeypatch, tmp_path):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
+
+    def run(rank):
+        monitor._SMALL_GROUP = 0
+        _, log = guarded_group()
+        if rank == 0:
+            time.sleep(0.3)
+        if rank == 4:
+            await_file(tmp_path / "missed")
+        parts = [torch.ones(1) for _ in range(5)] if rank == 0 else None
+        work = dist.gather(torch.ones(1), parts, 0, async_op=True)
+        if rank == 0:
+            assert "for rank 4" in await_warning(log, "still waiting: gather")
+            (tmp_path / "missed").touch()
+        work.wait()
+        await_file(tmp_path / "missed")
+
+    launch(run, 5)
+
+
+def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
     def run(rank):
         group, log = guarded_group([1, 2])
         dist.all_gather_object(pids := [0] * 3, os.getpid())
@@ -110,6 +225,6 @@ def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
         if rank == 2:
             outlive(pids[1])
             time.sleep(3)
-        assert not any("killed" in log.get().getMessage() for _ in range(log.qsize()))
+        assert not logged(log, "killed")
 
     launch(run, 3, hosts=3, store="rank0")

@@ -115,9 +115,9 @@ class Connection:
     def delete(self, key: str) -> None:
         self.client.delete_key(_PREFIX + key)
 
-    def propose(self, key: str, value: bytes) -> bytes:
-        """Sets the key unless it has a value. Returns the value that stands."""
-        return bytes(self.client.compare_set(_PREFIX + key, b"", value))
+    def propose(self, key: str, value: bytes, instead_of: bytes = b"") -> bytes:
+        """Sets the key unless it has another value. Returns the value that stands."""
+        return bytes(self.client.compare_set(_PREFIX + key, instead_of, value))
 
     def has(self, key: str) -> bool:
         return bool(self.client.check([_PREFIX + key]))

@@ -63,9 +63,12 @@ class Hearing:
         accounts = [self.accounts[rank] for rank in self.missing if rank in self.accounts]
         return [account["block"] for account in accounts if account["block"]]
 
-    def report(self, absent: list[int]) -> Verdict:
+    def report(self, absent: list[int], fate: str = "") -> Verdict:
+        """`fate` replaces what was seen of them."""
         entry = self.entry
         sightings = {rank: self._sighting(rank) for rank in absent}
+        if fate:
+            sightings = {rank: each._replace(farewell=fate) for rank, each in sightings.items()}
         gone = {rank: farewell for rank, farewell in self.gone().items() if rank in absent}
         present = self.records.get(entry.number, {})
         roll = {rank: record["site"] for rank, record in present.items()}

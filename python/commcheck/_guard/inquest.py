@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from commcheck._agreement import inquiry
-from commcheck._agreement.process import DEAD
 from commcheck._agreement.record import seal, unseal
 from commcheck._agreement.store import StoreLost
 from commcheck._agreement.verdict import MISMATCH, MISSING, Verdict
@@ -55,7 +54,6 @@ class Inquest:
         self._exchange = exchange
         self._faults = faults
         self._waits = waits
-        self._warned_without_store = False
 
     def answer(self, question: dict[str, Any]) -> dict[str, Any]:
         """The watcher's part in another rank's inquest."""
@@ -113,27 +111,6 @@ class Inquest:
             if entry.stream.kind is Kind.COLLECTIVES and not deadlocks.is_symmetric(entry):
                 entry.held = False
         return hearing
-
-    def warn_of_silence(self, hearing: Hearing, late: bool) -> bool:
-        """Names dead ranks, and once the call is `late` all silent ones. Returns whether it did.
-
-        It is no fault, because a rank may have made the call before it fell silent.
-        """
-        entry, watcher = hearing.entry, self._watcher
-        # Silence means nothing before the guards have met, or after the store's host has finished.
-        if not self._exchange.run or watcher.store_host is not None or self._warned_without_store:
-            return False
-        silent = hearing.silent()
-        dead = [rank for rank in silent if hearing.sightings[rank].state == DEAD]
-        if not (dead or (late and silent)):
-            return False
-        self._warned_without_store = bool(watcher.link.lost)  # Every later call would look alike.
-        if watcher.link.lost and not dead:
-            report = inquiry.report_store_loss(title(entry), watcher, (), watcher.link.lost)
-        else:
-            report = hearing.report(dead or silent)
-        _log.warning("commcheck guard: may be waiting: %s", report.message)
-        return True
 
     def search_for_deadlock(self) -> bool:
         """Returns whether this rank is stuck, and so could search."""

@@ -15,6 +15,7 @@ from commcheck import _settings
 from commcheck._agreement import inquiry
 from commcheck._agreement.call import usual_timeout, usual_warn_after
 from commcheck._guard import tally
+from commcheck._guard.absences import Absences
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults
 from commcheck._guard.inquest import Inquest
@@ -40,8 +41,7 @@ class _Watch:
         self.since = entry.started  # or the last progress of the slowest rank
         self.next_ask = entry.started + first_ask
         self.slowest: int | None = None
-        self.warned = False
-        self.warned_of_silence = False
+        self.was_late = False
         self.deferred = False
         self.searched: list[object] = []  # the blocks in which no deadlock was found
 
@@ -76,6 +76,7 @@ class Monitor:
         journal: Journal,
         exchange: Exchange,
         inquest: Inquest,
+        absences: Absences,
         faults: Faults,
         works: Works,
         suspicions: Suspicions,
@@ -83,12 +84,13 @@ class Monitor:
         self._journal = journal
         self._exchange = exchange
         self._inquest = inquest
+        self._absences = absences
         self._faults = faults
         self._works = works
         self._suspicions = suspicions
         self._settings = _settings.read()
         self._watches: dict[Stream, _Watch] = {}
-        self._turns: dict[Stream, int] = {}
+        self._turns: dict[str, int] = {}
         self._crossings: set[tuple[int, ...]] = set()
         self._stopping = False
         native.delay_death(suspicions.writer)
@@ -189,14 +191,14 @@ class Monitor:
         if self._settings.timeout and not math.isinf(entry.timeout or 0):
             deadline = min(deadline, self._settings.timeout)
         overdue = waited >= deadline or entry.state is State.CUT_OFF
-        warn_after = self._settings.warn_after or usual_warn_after(deadline)
-        warn = not watch.warned and waited >= warn_after
-        if not (warn or now >= watch.next_ask or (overdue and not watch.deferred)):
+        late = waited >= (self._settings.warn_after or usual_warn_after(deadline))
+        newly_late = late and not watch.was_late
+        if not (newly_late or now >= watch.next_ask or (overdue and not watch.deferred)):
             return
-        watch.warned |= warn
+        watch.was_late |= late
         watch.next_ask = now + min(max(waited / 2, _FIRST_ASK), _LONGEST_PAUSE)
         # One rank asks for all. If that brings no verdict by the deadline, each asks for itself.
-        if not (overdue and watch.deferred) and not self._takes_turn(entry, warn):
+        if not (overdue and watch.deferred) and not self._takes_turn(entry):
             if overdue:
                 watch.deferred, watch.next_ask = True, now + inquiry.REPORT_WAIT
             return
@@ -215,22 +217,17 @@ class Monitor:
             watch.since = now
         if len(entry.ranks) == len(hearing.counts):
             watch.slowest = slowest
+        if self._is_open(entry):
+            if late and not overdue:
+                self._absences.warn_of_lateness(hearing)
+            self._absences.warn_of_silence(hearing, late or overdue)
         if overdue or (entry.state is State.DONE and not (entry.held and waited < _DIGEST_WAIT)):
             entry.settled = True
-        elif warn and not entry.settled and (absent := hearing.holding_up()):
-            _log.warning("commcheck guard: still waiting: %s", hearing.report(absent).message)
-        if not (entry.settled or watch.warned_of_silence):
-            watch.warned_of_silence = self._inquest.warn_of_silence(hearing, warn)
 
-    def _takes_turn(self, entry: Entry, warn: bool) -> bool:
-        if not self._exchange.run:
+    def _takes_turn(self, entry: Entry) -> bool:
+        if not self._exchange.run or len(entry.ranks) <= _SMALL_GROUP:
             return True
-        if warn:  # It is tried only once, and this rank's count of turns may be long out of date.
-            return self._inquest.claim(f"{entry.key}/warning", 0)[0]
-        if len(entry.ranks) <= _SMALL_GROUP:
-            return True
-        stream = entry.stream
-        won, self._turns[stream] = self._inquest.claim(
-            f"{stream.base}/turn", self._turns.get(stream, 0)
-        )
+        # Ranks that are done with the call would not speak for those that wait.
+        duty = f"{entry.stream.base}/turn/{entry.state is State.DONE}"
+        won, self._turns[duty] = self._inquest.claim(duty, self._turns.get(duty, 0))
         return won

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from commcheck import _torch
 from commcheck._errors import CommCheckError
 from commcheck._guard import descriptions, tally
+from commcheck._guard.absences import Absences
 from commcheck._guard.descriptions import Description
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults, cover_forked_exit
@@ -47,8 +48,9 @@ class RankGuard:
         self.inquest = Inquest(
             watcher, size, epoch, self.journal, self.exchange, self.faults, self.works.waits
         )
+        absences = Absences(watcher, self.exchange)
         self._monitor = Monitor(
-            self.journal, self.exchange, self.inquest, self.faults, self.works, suspicions
+            self.journal, self.exchange, self.inquest, absences, self.faults, self.works, suspicions
         )
         self._link = watcher.link
         self._size = size
