@@ -215,6 +215,68 @@ def test_ranks_that_are_done_do_not_take_the_waiting_ranks_turn(monkeypatch, tmp
     launch(run, 5)
 
 
+def test_a_newcomer_does_not_take_the_turn_of_a_rank_that_has_waited_long(monkeypatch, tmp_path):
+    def run(rank):
+        monitor._SMALL_GROUP = 0
+        if rank == 0:
+            os.environ["COMMCHECK_WARN_AFTER"] = "2"
+        else:  # It asks at every tick, as a newcomer nearly does, and never finds the call late.
+            monitor._LONGEST_PAUSE = 0
+        group, log = guarded_group()
+        if rank == 2:
+            await_file(tmp_path / "missed")
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        if rank == 0:
+            assert "for rank 2" in await_warning(log, "still waiting: all_reduce")
+            (tmp_path / "missed").touch()
+        work.wait()
+
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1000")
+    launch(run, 3)
+
+
+def test_each_stall_among_calls_made_ahead_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
+    log = tmp_path / "log"
+
+    def run(rank):
+        guarded_group()
+        logging.getLogger("commcheck").addHandler(logging.FileHandler(log))
+        if rank == 0:
+            for work in [dist.irecv(torch.ones(1), 1) for _ in range(2)]:
+                work.wait()
+            return
+        for number in 1, 2:
+            while f"still waiting: recv (call {number} " not in log.read_text():
+                time.sleep(0.01)
+            dist.send(torch.ones(1), 0)
+
+    launch(run, 2)
+    assert log.read_text().count("still waiting: recv") == 2
+
+
+def test_a_rank_that_freezes_after_another_has_recovered_is_named(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
+
+    def run(rank):
+        group, log = guarded_group()
+        dist.all_gather_object(pids := [0] * 3, os.getpid())
+        if rank == 2:
+            await_file(tmp_path / "recovered")
+        if rank > 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.pause()
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert "for rank 1" in await_warning(log)
+        os.kill(pids[1], signal.SIGCONT)
+        (tmp_path / "recovered").touch()
+        print(await_warning(log), flush=True)
+        os._exit(0)
+
+    launch(run, 3, may_die=[0], abandon=[1, 2])
+    assert re.search(r"(?s)for rank 2\n.*process is stopped", capsys.readouterr().out)
+
+
 def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
     def run(rank):
         group, log = guarded_group([1, 2])

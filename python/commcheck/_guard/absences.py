@@ -31,7 +31,7 @@ class Absences:
         if not (absent := hearing.holding_up()):
             return
         try:
-            if not self._is_news("late", hearing):
+            if not self._is_news("late", hearing, absent):
                 return
         except StoreLost:
             pass  # Each rank speaks for itself.
@@ -54,7 +54,7 @@ class Absences:
         if not (dead or (late and silent)) or kind in self._told_without_store:
             return
         try:
-            if not self._is_news(kind, hearing):
+            if not self._is_news(kind, hearing, dead or silent):
                 return
             report = hearing.report(dead or silent)
         except StoreLost as error:
@@ -65,13 +65,17 @@ class Absences:
                 report = inquiry.report_store_loss(title(hearing.entry), watcher, (), str(error))
         _log.warning("commcheck guard: may be waiting: %s", report.message)
 
-    def _is_news(self, kind: str, hearing: Hearing) -> bool:
+    def _is_news(self, kind: str, hearing: Hearing, absent: list[int]) -> bool:
         """Whether this rank is to log it. Raises StoreLost in place of True without the store.
 
-        Where calls do not block, ranks watch different ones. So a warning covers all made so far.
+        Where calls do not block, ranks watch different ones. So a warning covers all made so far,
+        until the slowest rank moves on or another falls silent.
         """
         entry, run, rank = hearing.entry, self._exchange.run, self._watcher.rank
-        topic, latest = f"{entry.stream.base}/{kind}", max(hearing.counts.values())
+        counts = hearing.counts
+        mute = [each for each in absent if each not in counts]
+        cause = f"rank{min(mute)}" if mute else f"call{min(counts[each] for each in absent)}"
+        topic, latest = f"{entry.stream.base}/{kind}/{cause}", max(counts.values())
         if entry.number <= self._covered.get(topic, 0):
             return False
         self._covered[topic] = latest

@@ -198,7 +198,7 @@ class Monitor:
         watch.was_late |= late
         watch.next_ask = now + min(max(waited / 2, _FIRST_ASK), _LONGEST_PAUSE)
         # One rank asks for all. If that brings no verdict by the deadline, each asks for itself.
-        if not (overdue and watch.deferred) and not self._takes_turn(entry):
+        if not (overdue and watch.deferred) and not self._takes_turn(entry, late):
             if overdue:
                 watch.deferred, watch.next_ask = True, now + inquiry.REPORT_WAIT
             return
@@ -214,7 +214,7 @@ class Monitor:
             and slowest > watch.slowest
             and len(entry.ranks) == len(hearing.counts)
         ):
-            watch.since = now
+            watch.since, late = now, False
         if len(entry.ranks) == len(hearing.counts):
             watch.slowest = slowest
         if self._is_open(entry):
@@ -224,10 +224,11 @@ class Monitor:
         if overdue or (entry.state is State.DONE and not (entry.held and waited < _DIGEST_WAIT)):
             entry.settled = True
 
-    def _takes_turn(self, entry: Entry) -> bool:
+    def _takes_turn(self, entry: Entry, late: bool) -> bool:
         if not self._exchange.run or len(entry.ranks) <= _SMALL_GROUP:
             return True
-        # Ranks that are done with the call would not speak for those that wait.
-        duty = f"{entry.stream.base}/turn/{entry.state is State.DONE}"
+        # A rank that is done with the call, or has only just come, would not warn for the others.
+        may_warn = late and entry.state is not State.DONE
+        duty = f"{entry.stream.base}/{'late-turn' if may_warn else 'turn'}"
         won, self._turns[duty] = self._inquest.claim(duty, self._turns.get(duty, 0))
         return won
