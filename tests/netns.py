@@ -219,6 +219,9 @@ class Network:
             for side, device in self._link_ends(host):
                 if "tbf" in side.run("tc", "qdisc", "show", "dev", device):
                     side.run("tc", "qdisc", "delete", "dev", device, "root")
+        # An ARP request that was dropped would be repeated only after a second.
+        for host in self.switch, *self.hosts:
+            host.run("ip", "neighbour", "flush", "dev", INTERFACE)
 
     def _link_ends(self, host):
         return [(host, INTERFACE), (self.switch, host.port)]

@@ -74,6 +74,15 @@ def test_partition(net):
     assert reaches(a, b)
 
 
+def test_hosts_that_looked_for_each_other_in_a_partition_meet_right_after_it():
+    with netns.Network(2) as net:
+        a, b = net.hosts
+        net.partition(a, b)
+        assert not reaches(a, b)
+        net.heal()
+        assert reaches(a, b)
+
+
 @pytest.mark.parametrize("always", [False, True])
 def test_a_rank_flips_a_bit_on_one_link(net, always):
     before = net.flips()
