@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 from commcheck._doctor.checks import run_checks
@@ -28,14 +27,6 @@ def strings(variables):
 
 def rank_variables(rank, size, port, address="127.0.0.1", **more):
     return {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": address, "MASTER_PORT": port} | more
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 def free_port():

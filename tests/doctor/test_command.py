@@ -17,18 +17,9 @@ from hypothesis import strategies as st
 from commcheck import _doctor
 from commcheck._doctor.options import parse_options
 from commcheck._doctor.redact import redact
-from doctor.harness import DEADLINE, clean_environment, free_port, wait_for, words
+from doctor.harness import DEADLINE, clean_environment, free_port, words
 from patience import patiently
-
-
-def gone(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(ended, processes))
+from waiting import has_ended, wait_for
 
 
 def test_a_healthy_machine_gets_no_warning(doctor, tmp_path):
@@ -109,7 +100,7 @@ def test_a_signal_leaves_nothing_behind(doctor, tmp_path, number):
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     result = process.result()
-    wait_for(lambda: gone(children))
+    wait_for(lambda: all(map(has_ended, children)))
     assert os.listdir(shared) == []
     if number != signal.SIGKILL:
         assert result.status == 1

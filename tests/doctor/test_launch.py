@@ -2,8 +2,9 @@
 
 import pytest
 
-from doctor.harness import check, free_port, member, rank_variables, verdicts, wait_for, words
+from doctor.harness import check, free_port, member, rank_variables, verdicts, words
 from patience import patiently
+from waiting import wait_for
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import commcheck as cc
 import netns
 from commcheck.testing._launch import launch
+from waiting import wait_for
 
 LIMIT = 2.0
 
@@ -97,8 +98,7 @@ def test_a_dead_or_stopped_src_is_named(name, text):
 @pytest.mark.ranks(2, hosts=2)
 def test_an_explicit_timeout_is_a_deadline(rank, tmp_path):
     def prepare():
-        while not (tmp_path / "gave up").exists():
-            time.sleep(0.01)
+        wait_for((tmp_path / "gave up").exists)
 
     cc.safe_barrier()
     with pytest.raises(cc.MissingRankError, match="prepare") as caught:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import commcheck
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
+from waiting import wait_for
 
 
 @pytest.mark.parametrize("store", ["rank0", "file"])
@@ -32,8 +33,7 @@ def test_it_lets_go_of_each_group_and_guards_the_next(store, tmp_path):
             gc.collect()
             assert group() is None
             (tmp_path / f"left-{life}-{rank}").touch()
-            while not (tmp_path / f"left-{life}-{1 - rank}").exists():
-                time.sleep(0.01)
+            wait_for((tmp_path / f"left-{life}-{1 - rank}").exists)
 
     launch(run, 2, hosts=2, store=store, init=False)
 

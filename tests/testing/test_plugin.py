@@ -10,6 +10,8 @@ import xml.etree.ElementTree as ElementTree
 
 import psutil
 
+from waiting import has_ended
+
 SUITE = """
 import dataclasses, pickle, threading, time, unittest
 import pytest
@@ -172,14 +174,7 @@ def test_a_script_leaves_nothing_on_ctrl_c_or_when_killed(tmp_path):
             script.kill()
     assert len(family) == 5  # server, supervisor, store, two ranks
     deadline = time.monotonic() + 30
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
+    while not all(map(has_ended, family)) and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert not any(map(is_alive, family))
+    assert all(map(has_ended, family))
     assert not list(tmp_path.glob("commcheck-*"))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

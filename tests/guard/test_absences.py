@@ -1,4 +1,4 @@
-"""Where the guard cannot see a call end, as on NCCL, a rank that cannot answer gets a warning."""
+"""The guard's warnings of late ranks, and of silent ones where it cannot see a call end."""
 
 import contextlib
 import logging
@@ -18,6 +18,7 @@ import commcheck
 from commcheck._guard import interception, monitor
 from commcheck.testing._launch import launch
 from guard.unknown_backend import group_on_unknown_backend
+from waiting import has_ended, wait_for
 
 
 def guarded_group(ranks=None):
@@ -36,20 +37,15 @@ def await_warning(log, words="may be waiting"):
     return text
 
 
-def logged(log, words="waiting"):
+def logged(log, words):
     texts = [log.get().getMessage() for _ in range(log.qsize())]
     return [text for text in texts if words in text]
 
 
-def await_file(path):
-    while not path.exists():
-        time.sleep(0.01)
-
-
 def outlive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
-        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.01)
+        process = psutil.Process(pid)
+        wait_for(lambda: has_ended(process))
 
 
 def signal_store(number):
@@ -83,7 +79,7 @@ def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys,
     def run(rank):
         group, log = guarded_group()
         if rank == 1:
-            await_file(tmp_path / "missed")
+            wait_for((tmp_path / "missed").exists)
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         if rank == 0:
             await_warning(log, "waiting: all_reduce")
@@ -105,7 +101,7 @@ def test_a_late_rank_is_named_again_when_it_freezes(monkeypatch, capsys, tmp_pat
     def run(rank):
         group, log = guarded_group()
         if rank == 0:
-            await_file(tmp_path / "missed")
+            wait_for((tmp_path / "missed").exists)
             os.kill(os.getpid(), signal.SIGSTOP)
         dist.all_reduce(torch.ones(1), group=group, async_op=True)
         await_warning(log, "still waiting: all_reduce")
@@ -132,7 +128,7 @@ def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fa
                 os.kill(os.getpid(), fate)
             signal.pause()
         if rank < 3:
-            await_file(tmp_path / "ahead")
+            wait_for((tmp_path / "ahead").exists)
         for _ in range(10 * rank):  # so that each rank's guard watches another call
             dist.all_reduce(torch.ones(1), group=group, async_op=True)
         (tmp_path / "ahead").touch()
@@ -147,7 +143,7 @@ def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fa
         # A rank that left earlier would be missed by the others.
         (tmp_path / f"done{rank}").touch()
         for other in 1, 2, 3:
-            await_file(tmp_path / f"done{other}")
+            wait_for((tmp_path / f"done{other}").exists)
         os._exit(0)
 
     launch(run, 4, may_die=range(4), abandon=[0])
@@ -203,14 +199,14 @@ def test_ranks_that_are_done_do_not_take_the_waiting_ranks_turn(monkeypatch, tmp
         if rank == 0:
             time.sleep(0.3)
         if rank == 4:
-            await_file(tmp_path / "missed")
+            wait_for((tmp_path / "missed").exists)
         parts = [torch.ones(1) for _ in range(5)] if rank == 0 else None
         work = dist.gather(torch.ones(1), parts, 0, async_op=True)
         if rank == 0:
             assert "for rank 4" in await_warning(log, "still waiting: gather")
             (tmp_path / "missed").touch()
         work.wait()
-        await_file(tmp_path / "missed")
+        wait_for((tmp_path / "missed").exists)
 
     launch(run, 5)
 
@@ -224,7 +220,7 @@ def test_a_newcomer_does_not_take_the_turn_of_a_rank_that_has_waited_long(monkey
             monitor._LONGEST_PAUSE = 0
         group, log = guarded_group()
         if rank == 2:
-            await_file(tmp_path / "missed")
+            wait_for((tmp_path / "missed").exists)
         work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
         if rank == 0:
             assert "for rank 2" in await_warning(log, "still waiting: all_reduce")
@@ -262,7 +258,7 @@ def test_a_rank_that_freezes_after_another_has_recovered_is_named(monkeypatch, c
         group, log = guarded_group()
         dist.all_gather_object(pids := [0] * 3, os.getpid())
         if rank == 2:
-            await_file(tmp_path / "recovered")
+            wait_for((tmp_path / "recovered").exists)
         if rank > 0:
             os.kill(os.getpid(), signal.SIGSTOP)
             signal.pause()
