@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "host/process.h"
+#include "host/relay.h"
 #include "host/stream.h"
 
 namespace commcheck {
@@ -129,6 +130,11 @@ void bind_host(py::module_ module) {
       .def("farewell", [](Rounds& self, size_t member) { return py::bytes(self.farewell(member)); })
       .def("propose_report", &Rounds::propose_report)
       .def("report", [](Rounds& self) { return py::bytes(self.report()); });
+
+  py::class_<host::Relay>(module, "Relay")
+      .def(py::init())
+      .def("run", &host::Relay::run, WithoutGil())
+      .def("finish", &host::Relay::finish, WithoutGil());
 
   py::class_<PinnedStream>(module, "Stream")
       .def(py::init<const Rounds&, const std::vector<PinnedStream::Lane>&, std::vector<size_t>>(),

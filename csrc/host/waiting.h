@@ -1,4 +1,4 @@
-// Waiting for another process: spin briefly, yield for a while, then sleep on a futex.
+// Waiting for another process or thread: spin briefly, yield for a while, then sleep on a futex.
 #pragma once
 
 #include <linux/futex.h>
@@ -41,10 +41,14 @@ bool spin_until(Ready ready) {
   return false;
 }
 
+// About what a sleep and a wake-up cost.
+constexpr std::chrono::microseconds kWakeUp{200};
+
 template <typename Ready>
-bool wait_until(Bell& bell, Clock::time_point deadline, Ready ready) {
-  // About what a sleep and a wake-up cost. Yielding lets a rank that shares this core run.
-  const auto drowsy = std::min(deadline, Clock::now() + std::chrono::microseconds(200));
+bool wait_until(Bell& bell, Clock::time_point deadline, Ready ready,
+                std::chrono::microseconds awake = kWakeUp) {
+  // Yielding lets a rank that shares this core run.
+  const auto drowsy = std::min(deadline, Clock::now() + awake);
   do {
     if (ready()) return true;
     sched_yield();

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "crc32c/crc32c.h"
+#include "host/relay.h"
 #include "host/stream.h"
 
 #define CHECK(condition) \
@@ -18,6 +19,7 @@
 
 using namespace commcheck;
 using namespace commcheck::host;
+using namespace std::chrono_literals;
 
 namespace {
 
@@ -150,6 +152,29 @@ void garbage() {
   }
 }
 
+// Each side sees what the other wrote, whether it was awake or asleep, and no turn is lost.
+void relays() {
+  constexpr uint64_t kTurns = 2000;
+  const auto dawdle = [](bool now) { std::this_thread::sleep_for(now * 3ms); };
+  Relay relay;
+  uint64_t asked = 0, answered = 0;
+  std::thread helper([&] {
+    for (uint64_t finished = 0; finished <= kTurns; ++finished) {
+      relay.finish(finished);
+      dawdle(finished % 97 == 0);
+      answered = asked;
+    }
+  });
+  for (uint64_t turn = 1; turn <= kTurns; ++turn) {
+    dawdle(turn % 89 == 0);
+    asked = turn;
+    CHECK((turn % 2 && relay.run(turn, 0)) || relay.run(turn, 100));
+    CHECK(answered == turn && relay.run(turn - 1, 0));
+  }
+  relay.run(kTurns + 1, 0);
+  helper.join();
+}
+
 }  // namespace
 
 extern "C" {
@@ -169,5 +194,6 @@ int main() {
   on_each_rank(streams);
   giving_up();
   garbage();
+  relays();
   std::puts("stress: ok");
 }

@@ -6,7 +6,7 @@ from commcheck._agreement.record import ENCLOSED, EVERYBODY, MAX_PAYLOAD, NOBODY
 from commcheck._agreement.routes import describe_route, hosts_of
 from commcheck._agreement.verdict import odd_ones_out, total
 from commcheck._agreement.watching import watch
-from commcheck._agreement.workers import Job
+from commcheck._agreement.workers import Job, Task
 from commcheck._agreement.world import own_call
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "TOTAL",
     "Call",
     "Job",
+    "Task",
     "TransferFailed",
     "describe_route",
     "express_broadcast",

@@ -19,15 +19,34 @@ _idle: "list[queue.SimpleQueue[Job[Any]]]" = []
 _busy: set[int] = set()  # native thread ids
 
 
-class Job(Generic[T]):
-    """Starts `work` on another thread."""
+class Task(Generic[T]):
+    """Work for another thread to `run`, and then its outcome."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        del self._work
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+
+class Job(Task[T]):
+    """Starts `work` on another thread."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__(work)
         self._running = threading.Lock()
         self._running.acquire()
         self._done = False
-        self._error: BaseException | None = None
         try:
             inbox = _idle.pop()
         except IndexError:
@@ -40,18 +59,6 @@ class Job(Generic[T]):
 
     def wait(self, seconds: float) -> bool:
         return self._done or self._running.acquire(timeout=max(seconds, 0))
-
-    def result(self) -> T:
-        if self._error is not None:
-            raise self._error
-        return self._result
-
-    def _run(self) -> None:
-        try:
-            self._result = self._work()
-        except BaseException as error:
-            self._error = error
-        del self._work
 
 
 def settle_at_exit() -> None:
@@ -75,7 +82,7 @@ def _serve(inbox: "queue.SimpleQueue[Job[Any]]") -> None:
     while staying:
         job = inbox.get()
         _busy.add(thread)
-        job._run()
+        job.run()
         _busy.discard(thread)
         if staying := len(_idle) < _MAX_IDLE:
             _idle.append(inbox)

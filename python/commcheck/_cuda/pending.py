@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-_SPIN_SECONDS = 500e-6
+_SPIN_SECONDS = 2e-3
 _LONGEST_NAP = 2e-3
 
 

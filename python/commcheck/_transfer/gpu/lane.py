@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar, cast
 
-from commcheck._agreement import Call, Job, TransferFailed, total
+from commcheck._agreement import Call, TransferFailed, total
 from commcheck._cuda import Gpu, wait_for_gpu
+from commcheck._transfer.gpu.prompt_job import PromptJob
 from commcheck._wording import name_exception
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Lane:
             self.drain("work queued before this call")
             return work()
 
-        job = self._start(after_earlier_work)
+        job = self._job(after_earlier_work)
         if ready := job.wait(min(_PROMPT, self._call.remaining)):
             self._raise_failure()
         if total(meet(bytes([not ready]))):
@@ -64,7 +65,7 @@ class Lane:
 
     def run(self, work: Callable[[], T]) -> T:
         """Runs this rank's part in a transfer. The others cannot go on if it fails."""
-        job = self._start(work)
+        job = self._job(work)
 
         def finished(seconds: float) -> bool:
             ended = job.wait(seconds)
@@ -109,7 +110,7 @@ class Lane:
         if self._abandoned:
             raise _Abandoned
 
-    def _start(self, work: Callable[[], T]) -> Job[T]:
+    def _job(self, work: Callable[[], T]) -> PromptJob[T]:
         library, device, stream = self.gpu
 
         def on_stream() -> T:
@@ -120,7 +121,7 @@ class Lane:
                 self._failure = None if self._abandoned else error
                 return cast(T, None)
 
-        return Job(on_stream)
+        return PromptJob(on_stream)
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
