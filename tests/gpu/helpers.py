@@ -19,4 +19,5 @@ def hang(setting):
 
 def shorten_stretches():
     """So that a few hundred KiB take every path that gigabytes do."""
-    over_nccl._FEWEST_BYTES = over_nccl._MOST_BYTES = staging._STAGED_BYTES = STRETCH
+    over_nccl._LAST_BYTES = staging._STAGED_BYTES = STRETCH
+    over_nccl._LONGER = 2

@@ -4,12 +4,13 @@ import signal
 import threading
 import time
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from commcheck import CorruptionError, MissingRankError, safe_all_gather, safe_broadcast
+from commcheck import CorruptionError, MissingRankError, RankError, safe_all_gather, safe_broadcast
 from gpu.helpers import STRETCH, shorten_stretches
 from gpu.stand_in import nccl
 from settings import CPU_OVER_NCCL, NCCL_PAIR, on, with_stand_ins
@@ -63,6 +64,26 @@ def test_garbage_left_by_an_abort_is_not_returned(rank, setting):
         safe_broadcast(mine, 1)
     with pytest.raises(MissingRankError, match="NCCL communicator was aborted"):
         safe_broadcast(mine, 1)
+
+
+@on(PAIR, CPU_OVER_NCCL.without_gpu())
+def test_no_memory_for_torchs_own_buffer_strands_no_rank(rank, setting):
+    mine, empty = warmed_up(rank, setting), torch.empty
+
+    def no_larger_than_a_result(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        if rank == 1 and tensor.is_cuda and tensor.nbytes > 1.5 * mine.nbytes:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return tensor
+
+    launched = len(nccl.backend_of().launches)
+    with (
+        mock.patch("torch.empty", no_larger_than_a_result),
+        pytest.raises(RankError, match="out of memory") as caught,
+    ):
+        safe_all_gather(mine, timeout=10)
+    assert caught.value.ranks == (1,) and len(nccl.backend_of().launches) == launched
+    assert [int(part[0]) for part in safe_all_gather(mine)] == list(range(setting.size))
 
 
 @on(PAIR)

@@ -110,7 +110,7 @@ def test_ctrl_c_ends_the_wait_for_a_hung_gpu(rank, setting):
 @on(*with_stand_ins(Setting("nccl-apart", 2, 2, "nccl", "cuda")))
 def test_refusals_reach_every_rank_and_leave_the_group_usable(rank, setting):
     mine = filled(rank, 8)
-    huge = mine[:1].expand(2**50)
+    huge = mine[:1].expand(2**60)
 
     def expect(kind, pattern, call):
         with pytest.raises(kind, match=f"(?s){pattern}") as caught:

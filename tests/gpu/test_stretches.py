@@ -2,15 +2,20 @@
 
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import commcheck
 from commcheck import CorruptionError, _hooks, safe_all_gather, safe_broadcast, safe_gather
+from commcheck._cuda.host_path import host_digests
 from commcheck._transfer import plan
 from commcheck._transfer.gpu import checksums, over_nccl
+from commcheck._transfer.gpu.exchange import spans_of
 from gpu.helpers import STRETCH, shorten_stretches
 from gpu.stand_in import kernel, nccl, tensors
 from settings import CPU_OVER_NCCL, CUDA_OVER_GLOO, NCCL, NCCL_PAIR, on, with_stand_ins
@@ -92,18 +97,39 @@ def test_checksums_overlap_the_next_transfer_and_nothing_goes_to_the_host(rank, 
     backend, events, launch = nccl.backend_of(), [], kernel.Launch.__init__
     backend.before_launch = lambda: events.append("send")
     kernel.Launch.__init__ = lambda *arguments: events.append("sum") or launch(*arguments)
-    safe_broadcast(torch.ones(STRETCH, device="cuda"))
+    safe_broadcast(torch.ones(6 * STRETCH, dtype=torch.uint8, device="cuda"))
     # A collective waits for all that is queued before it, so its place must be before the checksum.
     assert events == ["send", "send", "sum", "send", "sum", "send", "sum", "sum"]
-    assert backend.launches == [("broadcast", 4)] + [("broadcast", STRETCH)] * 4
+    assert backend.launches == [("broadcast", 4)] + [
+        ("broadcast", n * STRETCH) for n in (2, 2, 1, 1)
+    ]
     safe_all_gather(torch.ones(rank + 1, device="cuda"), ragged=True)
     assert not tensors.bytes_to_host
 
 
-@pytest.mark.parametrize("senders", [1, 2, 3, 8, 1000, 4096])
-def test_stretches_suit_the_kernel_and_bound_the_spare_memory(senders):
-    for longest in (0, 1, 10**6, 256 << 20, 10**9, 2**36):
-        width = over_nccl._stretch_width(longest, senders)
-        assert width >= STRETCH and width & (width - 1) == 0
-        assert 16 << 20 <= width * senders <= 256 << 20
-    assert over_nccl._stretch_width(256 << 20, 1) == 64 << 20
+@given(st.integers(0, 2**36) | st.integers(0, 2**29), st.sampled_from([1, 2, 3, 8, 500]))
+def test_stretches_suit_the_kernel_and_bound_the_spare_memory(longest, senders):
+    unit = over_nccl._unit_for(senders)
+    spans = list(over_nccl._cut(longest, unit))
+    assert unit >= STRETCH and unit & (unit - 1) == 0
+    assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), longest]
+    assert all(span.start % unit == 0 and 0 < len(span) * senders <= 256 << 20 for span in spans)
+    assert all(len(later) <= len(span) for span, later in zip(spans, spans[2:], strict=False))
+    if len(spans) > 1:
+        assert 4 << 20 <= len(spans[-1]) * senders < 48 << 20
+
+
+@pytest.mark.parametrize("senders", [1, 2, 8])
+def test_256_mib_take_a_long_collective_and_a_short_one(senders):
+    spans = over_nccl._cut((256 << 20) // senders, over_nccl._unit_for(senders))
+    assert [len(span) * senders for span in spans] == [224 << 20, 32 << 20]
+
+
+@given(st.integers(1, 20 * STRETCH), st.integers(1, 5), st.sampled_from([1, 2, 4, 8]))
+def test_digests_do_not_depend_on_the_stretches(size, units_a_stretch, units_a_chunk):
+    data, chunk = noise(size, size), units_a_chunk * STRETCH
+    chunks = SimpleNamespace(chunk_bytes=lambda _: chunk)
+    sums = checksums.Checksums(None, chunks, {0: data}, STRETCH, "")
+    for span in spans_of(size, units_a_stretch * STRETCH):
+        sums._append(0, span.start, len(span), host_digests(data[span.start : span.stop], STRETCH))
+    assert sums.finish() == {0: host_digests(data, chunk)}

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from commcheck._agreement.session import Session
 
 # Raised whenever records, keys, the segment or the order of transfers change.
-PROTOCOL = 1
+PROTOCOL = 2
 
 _PROMPT = 0.2  # seconds within which a healthy store answers a new connection
 

@@ -34,7 +34,9 @@ class Backend:
         return self._launch("broadcast", tensor, outputs, options)
 
     def allgather(self, outputs, inputs, options):
-        return self._launch("allgather", *inputs, *outputs, options)
+        (slots,), (source,) = outputs, inputs
+        torch.empty(len(slots) * len(source), dtype=source.dtype, device=source.device)  # as torch
+        return self._launch("allgather", source, slots, options)
 
     def gather(self, outputs, inputs, options):
         assert len(outputs) == (options.rootRank == self._group.rank())

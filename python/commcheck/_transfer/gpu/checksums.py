@@ -14,12 +14,12 @@ _USUAL_WIDTH = 64 << 20
 
 
 class Checksums:
-    """Runs in a job. `width`, a power of two, is the length of every stretch but the last."""
+    """Runs in a job. Every stretch starts at a multiple of `unit`, a power of two."""
 
     def __init__(
-        self, lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes], width: int, behind: str
+        self, lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes], unit: int, behind: str
     ) -> None:
-        self._lane, self._views, self._width = lane, views, width
+        self._lane, self._views, self._unit = lane, views, unit
         self._behind = behind  # what a checksum that does not end is waiting for
         self._chunk_bytes = {sender: plan.chunk_bytes(view.size) for sender, view in views.items()}
         self._pending: deque[list[tuple[int, dict[int, DeviceBytes], PendingDigests]]] = deque()
@@ -30,7 +30,7 @@ class Checksums:
         by_grain: dict[int, dict[int, DeviceBytes]] = {}
         for sender, view in self._views.items():
             if start < view.size:
-                grain = min(self._width, self._chunk_bytes[sender])
+                grain = min(self._unit, self._chunk_bytes[sender])
                 by_grain.setdefault(grain, {})[sender] = view.part(start, stop)
         self._pending.append(
             [
@@ -50,11 +50,18 @@ class Checksums:
         for start, parts, pending in self._pending.popleft():
             self._lane.wait(pending.done, self._behind)
             for (sender, part), found in zip(parts.items(), pending.wait(), strict=True):
-                row = self._digests[sender]
-                if start % self._chunk_bytes[sender]:  # a chunk that spans several stretches
-                    row[-1] = crc32c.combine(row[-1], found[0], part.size)
-                else:
-                    row += found
+                self._append(sender, start, part.size, found)
+
+    def _append(self, sender: int, start: int, size: int, found: list[int]) -> None:
+        row, chunk, unit = self._digests[sender], self._chunk_bytes[sender], self._unit
+        if chunk <= unit:
+            row += found
+            return
+        for at, digest in zip(range(0, size, unit), found, strict=True):
+            if (start + at) % chunk:
+                row[-1] = crc32c.combine(row[-1], digest, min(unit, size - at))
+            else:
+                row.append(digest)
 
 
 def digests_of(lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes]) -> Digests:

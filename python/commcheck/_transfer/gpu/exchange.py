@@ -5,8 +5,9 @@ memory, goes through a spare row. Only the three plain collectives are used: on 
 receive would build a communicator for each pair of ranks.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -26,10 +27,19 @@ class Stretch(NamedTuple):
     rows: dict[int, torch.Tensor]  # by sender, those that arrived in a spare row, with padding
 
 
+# Cuts a payload of the given size into stretches. None is longer than the one two before it.
+Cut: TypeAlias = Callable[[int], Iterable[range]]
+
+
+def spans_of(size: int, width: int) -> Iterator[range]:
+    """Lazy, since the size may be one that another rank is about to fail to allocate."""
+    return (range(start, min(start + width, size)) for start in range(0, size, width))
+
+
 class Exchange:
     """`direct` has, by sender, the payloads that are flat tensors of bytes on the device.
 
-    Creating it allocates. `width` is the length of a stretch, and must be the same on all ranks.
+    Creating it allocates for payloads up to `longest`. `cut` must be the same on all ranks.
     """
 
     def __init__(
@@ -37,22 +47,25 @@ class Exchange:
         lane: Lane,
         plan: Plan,
         me: int,
-        width: int,
+        cut: Cut,
         longest: int,
         direct: Mapping[int, torch.Tensor],
     ) -> None:
         self.name = f"an NCCL {plan.pattern.name.lower()}"
-        self._lane, self._plan, self._me, self._width, self._direct = lane, plan, me, width, direct
+        self._lane, self._plan, self._me, self._cut, self._direct = lane, plan, me, cut, direct
         self._sizes = {sender: flat.numel() for sender, flat in direct.items()}
         self._senders = plan.senders() if plan.receives(me) else [me]
         # A gather hands a rank its own bytes too, and must not write them over the source.
         self._echoed = plan.pattern is not Pattern.BROADCAST and plan.receives(me)
-        shape = 1 + (longest > width), min(width, longest)
-        device = torch.device("cuda", lane.gpu.device)
-        self._spares = {
-            sender: torch.empty(shape, dtype=torch.uint8, device=device)
-            for sender in self._lacking(longest)
-        }
+        # Two stretches are under way at a time, so they use the two parts of a spare in turn.
+        lengths = map(len, cut(longest))
+        even, odd = next(lengths, 0), next(lengths, 0)
+        self._offsets = 0, even
+        self._spares = {sender: self._allocate(even + odd) for sender in self._lacking(longest)}
+        if plan.pattern is Pattern.ALL_GATHER:
+            # torch allocates these at the launch, when a lack of memory would strand the others.
+            # Dropped at once, they wait for it in its cache.
+            _ = self._allocate(plan.size * even), self._allocate(plan.size * odd)
 
     def run(
         self, backend: Any, longest: int, load: Callable[[int, torch.Tensor], None]
@@ -63,12 +76,16 @@ class Exchange:
         `load(start, row)` puts this rank's own bytes into a spare row, as far as it has any.
         """
         behind: list[tuple[Any, Stretch]] = []
-        for start in range(0, longest, self._width):
-            behind.append(self._launch(backend, start, min(start + self._width, longest), load))
+        for span, offset in zip(self._cut(longest), itertools.cycle(self._offsets)):
+            behind.append(self._launch(backend, span, offset, load))
             if len(behind) > 1:
                 yield _arrive(*behind.pop(0))
         if behind:
             yield _arrive(*behind.pop())
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        device = torch.device("cuda", self._lane.gpu.device)
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
     def _lacking(self, stop: int) -> list[int]:
         """The senders that need a spare row for a stretch that ends here."""
@@ -76,12 +93,11 @@ class Exchange:
         return [s for s in self._senders if s == echoed or sizes.get(s, 0) < stop]
 
     def _launch(
-        self, backend: Any, start: int, stop: int, load: Callable[[int, torch.Tensor], None]
+        self, backend: Any, span: range, offset: int, load: Callable[[int, torch.Tensor], None]
     ) -> tuple[Any, Stretch]:
-        me = self._me
+        me, start, stop = self._me, span.start, span.stop
         # The row's last use, two stretches ago, was queued before this: the backend waits for it.
-        turn = start // self._width % 2
-        rows = {s: self._spares[s][turn, : stop - start] for s in self._lacking(stop)}
+        rows = {s: self._spares[s][offset : offset + len(span)] for s in self._lacking(stop)}
         windows = {
             s: flat[start:stop] for s, flat in self._direct.items() if self._sizes[s] >= stop
         }

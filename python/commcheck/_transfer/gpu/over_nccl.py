@@ -1,7 +1,8 @@
 """CUDA arrays on a backend that reads device memory. The payload never leaves the device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
@@ -9,14 +10,16 @@ from commcheck import _torch
 from commcheck._agreement import Call
 from commcheck._cuda import MIN_CHUNK_SIZE, DeviceBytes
 from commcheck._transfer.gpu.checksums import Checksums
-from commcheck._transfer.gpu.exchange import COLLECTIVE_HINT, Exchange
+from commcheck._transfer.gpu.exchange import COLLECTIVE_HINT, Exchange, spans_of
 from commcheck._transfer.gpu.lane import Lane
 from commcheck._transfer.plan import Digests, Plan
 
-# Only the last stretch's checksum overlaps with nothing, but a collective is slow when it is small.
-_STRETCHES = 4
-# What one collective carries, of all senders together. The upper bound limits the spare memory.
-_FEWEST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
+# The last stretch, of all senders together. Its checksum overlaps with nothing, so it is about as
+# short as a collective can be at full speed.
+_LAST_BYTES = 32 << 20
+# The others are this many times as long, which is how much faster a GPU reads its memory than its
+# best link: the last still hides the checksum before it. This also bounds the spare memory.
+_LONGER = 8
 
 
 class OverNccl:
@@ -27,11 +30,11 @@ class OverNccl:
     ) -> None:
         self._call, self._lane, self._plan = call, lane, plan
         self._views, self._longest = views, longest
-        self._width = _stretch_width(longest, len(plan.senders()))
+        self._unit = _unit_for(len(plan.senders()))
         self._flats = {s: lane.gpu.library.as_tensor(view.flat()) for s, view in views.items()}
         with self._on_torch_stream():
-            me = call.session.place
-            self._exchange = Exchange(lane, plan, me, self._width, longest, self._flats)
+            me, cut = call.session.place, partial(_cut, unit=self._unit)
+            self._exchange = Exchange(lane, plan, me, cut, longest, self._flats)
 
     def move(self) -> Digests:
         return self._lane.run(self._move)
@@ -39,7 +42,7 @@ class OverNccl:
     def _move(self) -> Digests:
         session, exchange = self._call.session, self._exchange
         backend = _torch.backend(session.live_group(), "cuda")
-        checksums = Checksums(self._lane, self._plan, self._views, self._width, exchange.name)
+        checksums = Checksums(self._lane, self._plan, self._views, self._unit, exchange.name)
         with self._on_torch_stream():
             for start, stop, rows in exchange.run(backend, self._longest, self._load):
                 for sender, row in rows.items():
@@ -68,6 +71,13 @@ class OverNccl:
         return library.for_torch(device, stream)
 
 
-def _stretch_width(longest: int, senders: int) -> int:
-    share = min(max(longest // _STRETCHES, _FEWEST_BYTES // senders), _MOST_BYTES // senders)
-    return max(MIN_CHUNK_SIZE, 1 << share.bit_length() >> 1)
+def _unit_for(senders: int) -> int:
+    """A power of two. Stretches start at multiples of it."""
+    return max(MIN_CHUNK_SIZE, 1 << (_LAST_BYTES // senders).bit_length() >> 1)
+
+
+def _cut(size: int, unit: int) -> Iterator[range]:
+    last = max(0, size - unit // 2) // unit * unit
+    yield from spans_of(last, _LONGER * unit)
+    if size:
+        yield range(last, size)

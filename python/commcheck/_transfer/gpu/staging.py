@@ -4,6 +4,7 @@ The digests are taken in host memory, so they cover both copies, and the CUDA mo
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -12,7 +13,7 @@ from commcheck._agreement import EVERYBODY, Call
 from commcheck._arrays import Bytes
 from commcheck._cuda import Gpu, torch_arrays
 from commcheck._cuda.views import refuse_capture
-from commcheck._transfer.gpu.exchange import Exchange
+from commcheck._transfer.gpu.exchange import Exchange, spans_of
 from commcheck._transfer.gpu.lane import Lane
 from commcheck._transfer.gpu.own_gpu import own_gpu
 from commcheck._transfer.plan import Digests, Payloads, Plan, size_of
@@ -32,6 +33,7 @@ def move_staged(call: Call, plan: Plan, payloads: Payloads) -> Digests:
     gpu = Gpu(torch_arrays, device, torch.cuda.current_stream(device))
     refuse_capture(torch_arrays, device, torch_arrays.handle(gpu.stream))
     width = max(1, _STAGED_BYTES // len(plan.senders()) // _ALIGNMENT) * _ALIGNMENT
+    cut = partial(spans_of, width=width)
     cursors = {sender: _Cursor(parts) for sender, parts in payloads.items()}
     # Only a receiver knows how long the longest payload is before the round.
     bound = max(map(size_of, payloads.values()), default=0) if plan.receives(me) else 2 * width
@@ -58,7 +60,7 @@ def move_staged(call: Call, plan: Plan, payloads: Payloads) -> Digests:
         return {s: digest(parts, plan.chunk_bytes(size_of(parts))) for s, parts in payloads.items()}
 
     with Lane(call, gpu) as lane:
-        exchange = lane.prepare(lambda: Exchange(lane, plan, me, width, bound, {}), meet)
+        exchange = lane.prepare(lambda: Exchange(lane, plan, me, cut, bound, {}), meet)
         return lane.run(move)
 
 
