@@ -141,6 +141,32 @@ def tensors(ranks: Ranks, mebibytes: int) -> None:
     )
 
 
+def beside_busy_children(ranks: Ranks) -> None:
+    """As with data loaders that leave no core idle."""
+    import torch
+    import torch.distributed as dist
+
+    from commcheck import safe_broadcast
+
+    def compare(name: str, data: torch.Tensor) -> None:
+        ranks.compare(
+            f"busy host, broadcast, {name}",
+            lambda root: safe_broadcast(data, root),
+            gloo=lambda root: dist.broadcast(data, root),
+        )
+
+    command = [sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: pass"]
+    count = -(-len(os.sched_getaffinity(0)) // ranks.size)
+    children = [subprocess.Popen(command) for _ in range(count)]
+    try:
+        for name, size in ("4 KiB", 4096), ("1 MiB", MIB), ("64 MiB", 64 * MIB):
+            compare(name, torch.rand(size // 4))
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
 def own_threads_time() -> float:
     threads = [thread.ident or 0 for thread in threading.enumerate() if thread.name == "commcheck"]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in threads)
@@ -196,6 +222,7 @@ def main() -> None:
     if ranks.size == 2:
         tensors(ranks, 1)
         tensors(ranks, 64)
+        beside_busy_children(ranks)
         footprint(ranks)
     dist.destroy_process_group()
 

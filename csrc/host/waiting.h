@@ -11,6 +11,7 @@
 #include <climits>
 
 #include "host/layout.h"
+#include "host/yield_policy.h"
 
 namespace commcheck::host {
 
@@ -41,18 +42,33 @@ bool spin_until(Ready ready) {
   return false;
 }
 
+inline thread_local YieldPolicy yield_policy;
+
+// Lets a rank that shares this core run.
+template <typename Ready>
+bool yield_until(Clock::time_point drowsy, Ready ready) {
+  if (!yield_policy.next_wait_yields()) return false;
+  auto now = Clock::now();
+  do {
+    const auto before = now;
+    sched_yield();
+    now = Clock::now();
+    if (now - before > YieldPolicy::kTimeSlice) {
+      yield_policy.lost_the_core();
+      return false;
+    }
+    if (ready()) return true;
+  } while (now < drowsy);
+  return false;
+}
+
 // About what a sleep and a wake-up cost.
 constexpr std::chrono::microseconds kWakeUp{200};
 
 template <typename Ready>
 bool wait_until(Bell& bell, Clock::time_point deadline, Ready ready,
                 std::chrono::microseconds awake = kWakeUp) {
-  // Yielding lets a rank that shares this core run.
-  const auto drowsy = std::min(deadline, Clock::now() + awake);
-  do {
-    if (ready()) return true;
-    sched_yield();
-  } while (Clock::now() < drowsy);
+  if (ready() || yield_until(std::min(deadline, Clock::now() + awake), ready)) return true;
 
   bell.sleepers.fetch_add(1);
   bool done;

@@ -175,6 +175,25 @@ void relays() {
   helper.join();
 }
 
+// How many of `waits` yield, if every `period`-th yield loses the core.
+int yields_of(YieldPolicy& policy, int waits, int period) {
+  int yields = 0;
+  while (waits-- > 0) {
+    if (policy.next_wait_yields() && ++yields % period == 0) policy.lost_the_core();
+  }
+  return yields;
+}
+
+// A busy neighbour soon stops the yielding, but not for good, and a rare hiccup hardly does.
+void yielding() {
+  for (int period : {1, 2, 10}) {
+    YieldPolicy policy;
+    CHECK(yields_of(policy, 10'000, period) / period <= 15);
+    CHECK(yields_of(policy, 10'000, INT_MAX) >= 10'000 - 1024);
+    CHECK(yields_of(policy, 10'000, 1000) >= 9'900);
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -195,5 +214,6 @@ int main() {
   giving_up();
   garbage();
   relays();
+  yielding();
   std::puts("stress: ok");
 }
