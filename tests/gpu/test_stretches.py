@@ -107,21 +107,26 @@ def test_checksums_overlap_the_next_transfer_and_nothing_goes_to_the_host(rank, 
     assert not tensors.bytes_to_host
 
 
-@given(st.integers(0, 2**36) | st.integers(0, 2**29), st.sampled_from([1, 2, 3, 8, 500]))
+SIZES = st.integers(0, 2**36) | st.integers(0, 2**29) | st.integers(0, 2**20)
+SENDERS = [1, 2, 3, 8, 500, 1000, 2048, 2049, 4096]
+
+
+@given(SIZES, st.sampled_from(SENDERS))
 def test_stretches_suit_the_kernel_and_bound_the_spare_memory(longest, senders):
+    longest = min(longest, 2**40 // senders)  # 1 TiB in all is thousands of stretches
     unit = over_nccl._unit_for(senders)
-    spans = list(over_nccl._cut(longest, unit))
+    spans = list(over_nccl._cut(longest, senders))
     assert unit >= STRETCH and unit & (unit - 1) == 0
     assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), longest]
     assert all(span.start % unit == 0 and 0 < len(span) * senders <= 256 << 20 for span in spans)
     assert all(len(later) <= len(span) for span, later in zip(spans, spans[2:], strict=False))
-    if len(spans) > 1:
+    if len(spans) > 1 and senders <= 512:  # beyond that, a unit of each is already more
         assert 4 << 20 <= len(spans[-1]) * senders < 48 << 20
 
 
 @pytest.mark.parametrize("senders", [1, 2, 8])
 def test_256_mib_take_a_long_collective_and_a_short_one(senders):
-    spans = over_nccl._cut((256 << 20) // senders, over_nccl._unit_for(senders))
+    spans = over_nccl._cut((256 << 20) // senders, senders)
     assert [len(span) * senders for span in spans] == [224 << 20, 32 << 20]
 
 

@@ -17,9 +17,10 @@ from commcheck._transfer.plan import Digests, Plan
 # The last stretch, of all senders together. Its checksum overlaps with nothing, so it is about as
 # short as a collective can be at full speed.
 _LAST_BYTES = 32 << 20
-# The others are this many times as long, which is how much faster a GPU reads its memory than its
-# best link: the last still hides the checksum before it. This also bounds the spare memory.
+# The others are this many times as long, about as much as a GPU's memory outruns its best link.
+# So the last hides half or more of the checksum before it.
 _LONGER = 8
+_MOST_BYTES = 256 << 20  # of all senders together; it bounds the spare memory
 
 
 class OverNccl:
@@ -33,7 +34,7 @@ class OverNccl:
         self._unit = _unit_for(len(plan.senders()))
         self._flats = {s: lane.gpu.library.as_tensor(view.flat()) for s, view in views.items()}
         with self._on_torch_stream():
-            me, cut = call.session.place, partial(_cut, unit=self._unit)
+            me, cut = call.session.place, partial(_cut, senders=len(plan.senders()))
             self._exchange = Exchange(lane, plan, me, cut, longest, self._flats)
 
     def move(self) -> Digests:
@@ -76,8 +77,12 @@ def _unit_for(senders: int) -> int:
     return max(MIN_CHUNK_SIZE, 1 << (_LAST_BYTES // senders).bit_length() >> 1)
 
 
-def _cut(size: int, unit: int) -> Iterator[range]:
-    last = max(0, size - unit // 2) // unit * unit
-    yield from spans_of(last, _LONGER * unit)
+def _cut(size: int, senders: int) -> Iterator[range]:
+    unit = _unit_for(senders)
+    units = max(1, min(_LONGER, _MOST_BYTES // senders // unit))
+    # A short rest joins the last stretch, unless that would make it the longest.
+    least = unit // 2 if units > 1 else 1
+    last = max(0, size - least) // unit * unit
+    yield from spans_of(last, units * unit)
     if size:
         yield range(last, size)

@@ -19,7 +19,7 @@ from commcheck._transfer.gpu.own_gpu import own_gpu
 from commcheck._transfer.plan import Digests, Payloads, Plan, size_of
 from commcheck._transfer.point_to_point import digest
 
-# What one collective carries, of all senders together. A rank holds twice this on its GPU.
+# What one collective carries, of all senders together. A rank's GPU holds up to four times this.
 _STAGED_BYTES = 16 << 20
 _ALIGNMENT = 512
 
