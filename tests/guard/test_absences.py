@@ -273,6 +273,27 @@ def test_a_rank_that_freezes_after_another_has_recovered_is_named(monkeypatch, c
     assert re.search(r"(?s)for rank 2\n.*process is stopped", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
+def test_a_second_rank_that_freezes_is_named_too(monkeypatch, capsys, first, second):
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
+
+    def run(rank):
+        group, log = guarded_group()
+        dist.all_gather_object(pids := [0] * 3, os.getpid())
+        if rank == first:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if rank > 0:
+            signal.pause()
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert f"for rank {first}" in await_warning(log)
+        os.kill(pids[second], signal.SIGSTOP)
+        print(await_warning(log), flush=True)
+        os._exit(0)
+
+    launch(run, 3, may_die=[0], abandon=[1, 2])
+    assert "for ranks 1-2" in capsys.readouterr().out
+
+
 def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
     def run(rank):
         group, log = guarded_group([1, 2])

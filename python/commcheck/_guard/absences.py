@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import zlib
 from typing import TYPE_CHECKING
 
 from commcheck._agreement import inquiry
@@ -74,7 +75,10 @@ class Absences:
         entry, run, rank = hearing.entry, self._exchange.run, self._watcher.rank
         counts = hearing.counts
         mute = [each for each in absent if each not in counts]
-        cause = f"rank{min(mute)}" if mute else f"call{min(counts[each] for each in absent)}"
+        if mute:
+            cause = f"ranks{zlib.crc32(repr(sorted(mute)).encode())}"
+        else:
+            cause = f"call{min(counts[each] for each in absent)}"
         topic, latest = f"{entry.stream.base}/{kind}/{cause}", max(counts.values())
         if entry.number <= self._covered.get(topic, 0):
             return False
