@@ -1,11 +1,14 @@
+import gc
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from commcheck._native.host import Relay
 from commcheck._transfer.gpu.prompt_job import PromptJob
 
 DEADLINE = 60
@@ -51,6 +54,25 @@ def test_an_idle_thread_holds_no_result():
     assert result() is None
 
 
+def test_ctrl_c_before_the_hand_over_pins_no_payload():
+    payload = threading.Event()
+    job, held = PromptJob(payload.is_set), weakref.ref(payload)
+    with mock.patch.object(Relay, "run", side_effect=KeyboardInterrupt):
+        pytest.raises(KeyboardInterrupt, job.wait, DEADLINE)
+    del job, payload
+    gc.collect()
+    assert held() is None and result_of(lambda: 7) == 7
+
+
+def test_an_idle_thread_does_not_delay_the_exit():
+    done = run_program("""
+import time
+assert PromptJob(int).wait(60)
+time.sleep = print
+""")
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
 def test_a_forked_child_has_threads_of_its_own():
     done = run_program("""
 import os
@@ -67,6 +89,7 @@ def test_a_job_that_wakes_in_native_code_does_not_abort_the_exit():
 import time
 from commcheck._native.host import Relay
 slow_teardown = type("Slow", (), {"__del__": lambda _, sleep=time.sleep: sleep(3)})()
-PromptJob(eval("lambda: Relay().run(1, 2)", {"Relay": Relay})).wait(0.01)
+job = PromptJob(eval("lambda: Relay().run(1, 2)", {"Relay": Relay}))
+job.wait(0.01)
 """)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -27,11 +27,13 @@ class Task(Generic[T]):
         self._error: BaseException | None = None
 
     def run(self) -> None:
+        _busy.add(thread := threading.get_native_id())
         try:
             self._result = self._work()
         except BaseException as error:
             self._error = error
         del self._work
+        _busy.discard(thread)
 
     def result(self) -> T:
         if self._error is not None:
@@ -77,13 +79,10 @@ def _hire() -> "queue.SimpleQueue[Job[Any]]":
 
 
 def _serve(inbox: "queue.SimpleQueue[Job[Any]]") -> None:
-    thread = threading.get_native_id()
     staying = True
     while staying:
         job = inbox.get()
-        _busy.add(thread)
         job.run()
-        _busy.discard(thread)
         if staying := len(_idle) < _MAX_IDLE:
             _idle.append(inbox)
         job._done = True

@@ -5,14 +5,18 @@ So both sides stay awake for a moment, and each lets go of the GIL before it tel
 """
 
 import os
+import threading
+import weakref
 from typing import Any, TypeVar
 
+from commcheck import _hooks
 from commcheck._agreement import Job, Task
 from commcheck._native.host import Relay
 
 T = TypeVar("T")
 
 _idle: "list[_Helper]" = []
+_threads: list[int] = []  # native ids
 
 
 class PromptJob(Task[T]):
@@ -32,25 +36,30 @@ class PromptJob(Task[T]):
 
 
 class _Helper:
-    _task: Task[Any]
+    # Weak, since Ctrl-C may keep its turn from starting, and it may hold a payload.
+    _task: weakref.ref[Task[Any]]
 
     def __init__(self) -> None:
         self._relay, self._turns = Relay(), 0
-        Job(self._serve)  # never ends, but is looked after at exit like any job
+        Job(self._serve)  # never ends; the end of each task marks its thread as idle
 
     def assign(self, task: Task[Any]) -> tuple[Relay, int]:
-        self._task = task
+        self._task = weakref.ref(task)
         self._turns += 1
         return self._relay, self._turns
 
     def _serve(self) -> None:
+        _threads.append(threading.get_native_id())
         finished = 0
         while True:
             self._relay.finish(finished)
-            self._task.run()
-            del self._task  # it may hold a payload
+            if task := self._task():
+                task.run()
+            del task
             finished += 1
             _idle.append(self)
 
 
+_hooks.waking_threads.append(_threads.copy)
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_threads.clear)
