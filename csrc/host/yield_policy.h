@@ -21,14 +21,19 @@ class YieldPolicy {
       --sleeps_due_;
       return false;
     }
-    penalty_ -= (penalty_ + 63) / 64;  // offsets one loss in about a hundred waits
+    // Offsets one loss in about a hundred waits. The floor keeps clear of slow subnormal numbers.
+    penalty_ = std::max(penalty_ * 63 / 64, 0.01);
     return true;
   }
 
-  void lost_the_core() { sleeps_due_ = penalty_ = std::min(4 * penalty_ + 8, 1024); }
+  void lost_the_core() {
+    penalty_ = std::min(4 * penalty_ + 8, 1024.0);
+    sleeps_due_ = static_cast<int>(penalty_);
+  }
 
  private:
-  int penalty_ = 0, sleeps_due_ = 0;
+  double penalty_ = 0;
+  int sleeps_due_ = 0;
 };
 
 }  // namespace commcheck::host
