@@ -107,11 +107,11 @@ def test_checksums_overlap_the_next_transfer_and_nothing_goes_to_the_host(rank, 
     assert not tensors.bytes_to_host
 
 
-SIZES = st.integers(0, 2**36) | st.integers(0, 2**29) | st.integers(0, 2**20)
+LENGTHS = st.integers(0, 2**36) | st.integers(0, 2**29) | st.integers(0, 2**20)
 SENDERS = [1, 2, 3, 8, 500, 1000, 2048, 2049, 4096]
 
 
-@given(SIZES, st.sampled_from(SENDERS))
+@given(LENGTHS, st.sampled_from(SENDERS))
 def test_stretches_suit_the_kernel_and_bound_the_spare_memory(longest, senders):
     longest = min(longest, 2**40 // senders)  # 1 TiB in all is thousands of stretches
     unit = over_nccl._unit_for(senders)
