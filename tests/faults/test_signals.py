@@ -2,10 +2,12 @@
 
 import os
 import random
+import re
 import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch.distributed as dist
 
@@ -21,6 +23,7 @@ from commcheck import (
 from commcheck.testing._launch import launch
 from strikes import KILL, STOP
 from verdicts import attempt, one_verdict
+from waiting import has_ended, wait_for
 
 DEADLINE = 1.0
 BOUND = DEADLINE + 3
@@ -93,6 +96,22 @@ def test_the_store_is_lost(hosts, first_call, sign):
     for error, seconds in launch(body, 4, hosts=hosts):
         assert type(error) is MissingRankError and error.ranks == () and seconds < BOUND
         assert "cannot reach the job's store" in str(error)
+
+
+def test_a_lost_store_does_not_make_a_finished_rank_look_killed():
+    def body(rank):
+        leaders = dist.new_group([0, 2])
+        pids = safe_all_gather(np.array([os.getpid()]))
+        others = [psutil.Process(int(pid[0])) for pid in pids[1:]]
+        safe_barrier()
+        if rank == 0:
+            wait_for(lambda: all(map(has_ended, others)))
+            os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), KILL)
+            return attempt(safe_barrier, group=leaders, timeout=DEADLINE)
+
+    error, _ = launch(body, 4, hosts=2)[0]
+    assert "cannot reach the job's store" in str(error)
+    assert re.search(r"ranks? 1\S* +on this machine, killed or finished", str(error))
 
 
 @each_signal

@@ -115,7 +115,7 @@ def store_lost(call: Call, reason: str) -> Verdict:
 def report_store_loss(title: str, watcher: Watcher, ranks: Collection[int], reason: str) -> Verdict:
     lines = [f"  {reason}"]
     ailing = {
-        rank: "was killed" if state == DEAD else "is stopped"
+        rank: "killed or finished" if state == DEAD else "stopped"
         for rank, state in watcher.neighbours().items()
         if state in (DEAD, STOPPED)
     }
