@@ -152,13 +152,13 @@ __device__ uint32_t tile_remainder(uint64_t begin, uint64_t end, uint64_t chunk_
 }
 
 // The last tile to arrive publishes the chunk's remainder and clears the sum for the next launch.
+// Atomics on one word keep their order without a fence, so the last count includes every XOR.
 __device__ void add_to_chunk(uint32_t remainder, uint32_t tiles, ChunkSum* sum, uint32_t* result) {
-  atomicXor(&sum->remainder, remainder);
-  __threadfence();
-  if (atomicAdd(&sum->tiles, 1u) + 1 != tiles) return;
-  __threadfence();
-  *result = atomicExch(&sum->remainder, 0u);
-  sum->tiles = 0;
+  atomicXor(sum, ChunkSum{remainder});
+  const ChunkSum before = atomicAdd(sum, ChunkSum{1} << 32);
+  if ((before >> 32) + 1 != tiles) return;
+  *result = uint32_t(before);
+  *sum = 0;
 }
 
 __device__ uint64_t piece_end(uint64_t begin, uint32_t shift, uint64_t size) {

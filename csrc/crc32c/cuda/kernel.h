@@ -12,11 +12,9 @@ constexpr uint32_t kMaxBuffers = 64;
 // A warp checksums one tile. Tiles are a power of two in this range, so none spans two chunks.
 constexpr uint32_t kMinTileShift = 12, kMaxTileShift = 15;
 
-// What the tiles of one chunk have added up so far. Zero before a launch, and again after it.
-struct ChunkSum {
-  uint32_t remainder;
-  uint32_t tiles;
-};
+// What the tiles of one chunk have added up so far: their number in the high half, their remainder
+// in the low one. Zero before a launch, and again after it.
+using ChunkSum = unsigned long long;
 
 // One launch. Tiles and chunks are numbered through all its buffers, none of which is empty.
 struct Batch {

@@ -31,7 +31,6 @@ extern dim3 threadIdx, blockIdx;
 void __syncthreads();
 uint32_t __shfl_sync(uint32_t mask, uint32_t value, uint32_t lane);
 uint32_t __shfl_xor_sync(uint32_t mask, uint32_t value, uint32_t lane_mask);
-inline void __threadfence() {}
 
 template <class T>
 T __ldg(const T* address) {
@@ -43,9 +42,15 @@ inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
          (a >> 16 & 255) * (b >> 16 & 255) + (a >> 24) * (b >> 24);
 }
 
-inline uint32_t atomicExch(uint32_t* at, uint32_t value) { return std::exchange(*at, value); }
-inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return atomicExch(at, *at + value); }
-inline uint32_t atomicXor(uint32_t* at, uint32_t value) { return atomicExch(at, *at ^ value); }
+template <class T>
+T atomicAdd(T* at, T value) {
+  return std::exchange(*at, *at + value);
+}
+
+template <class T>
+T atomicXor(T* at, T value) {
+  return std::exchange(*at, *at ^ value);
+}
 
 void run_grid(uint32_t blocks, uint32_t threads, const std::function<void()>& kernel);
 
