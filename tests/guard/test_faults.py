@@ -1,12 +1,14 @@
 """Each fault is reported with its rank and cause, on one host and on a host a rank."""
 
 import contextlib
+import gc
 import os
 import re
 import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ import netns
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
+from waiting import has_ended, wait_for
 
 FLEETING = [
     name
@@ -243,6 +246,33 @@ def test_a_known_fault_replaces_the_backend_s_lost_connection():
 
     first, _, last = launch(run, SIZE, may_die=[1])
     assert first == last == (1,)
+
+
+@pytest.mark.parametrize("first_to_leave", [0, 1])
+def test_a_call_that_raised_another_group_s_fault_is_over(first_to_leave, tmp_path, capsys):
+    posted, raised = tmp_path / "posted", tmp_path / "raised"
+
+    def run(rank):
+        commcheck.guard()
+        dist.all_gather_object(pids := [None, None], os.getpid())
+        other, pair = psutil.Process(pids[1 - rank]), dist.new_group()
+        if rank == 1:
+            wait_for(posted.exists)
+            caught(dist.all_reduce, torch.ones(2), dist.ReduceOp.SUM, pair)
+            return wait_for(raised.exists if first_to_leave else lambda: has_ended(other))
+        dist.all_reduce(torch.ones(1), group=pair, async_op=True)
+        unanswered = dist.all_reduce(torch.ones(1), async_op=True)
+        posted.touch()
+        with pytest.raises(commcheck.MismatchError, match="of group 1"):
+            unanswered.wait()
+        raised.touch()
+        if first_to_leave:
+            wait_for(lambda: has_ended(other) and unanswered.is_completed())
+        dist.destroy_process_group()
+        gc.collect()  # Gloo's destructor would wait for the call.
+
+    launch(run, 2)
+    assert "MissingRankError" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("hosts", [1, 2])

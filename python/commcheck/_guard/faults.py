@@ -71,6 +71,8 @@ class Faults:
     def check(self, stream: Stream, entry: Entry | None = None) -> None:
         """Raises a fault that concerns the calling thread."""
         if fault := (entry and entry.fault) or stream.calls.fault or self.undelivered:
+            if entry:  # A call that has raised is not at fault a second time, however it ends.
+                entry.fault, entry.settled = fault, True
             self.deliver(fault)
 
     def deliver(self, fault: Fault) -> NoReturn:

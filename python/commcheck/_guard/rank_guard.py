@@ -102,11 +102,7 @@ class RankGuard:
     def check(self, entry: Entry) -> None:
         if self.faults.latest:
             self.works.abandon()
-            try:
-                self.faults.check(entry.stream, entry)
-            except CommCheckError:
-                entry.settled = True  # a call that has raised is not at fault a second time
-                raise
+            self.faults.check(entry.stream, entry)
 
     def wait(self, followed: Followed, *limit: Any) -> bool:
         try:

@@ -65,7 +65,8 @@ class Works(native.Works):
         """Gloo's destructor waits for a stuck work, so after a fault its group is never freed."""
         for followed in self.followed.copy().values():
             stuck = not followed.opaque and not followed.work.is_completed()
-            if stuck and followed.entry.stream.fault and not followed.abandoned:
+            faulty = followed.entry.fault or followed.entry.stream.fault
+            if stuck and faulty and not followed.abandoned:
                 followed.abandoned = True  # it stays followed, so that a later wait gets the fault
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((followed.work, followed.group())))
 
