@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from commcheck._cuda import checksum, device_bytes, launch_digests
+from commcheck import checksum
+from commcheck._cuda import device_bytes, launch_digests
 from commcheck._cuda.host_path import host_digests
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
@@ -103,6 +104,21 @@ def gpu_seconds(launch):
     return start.elapsed_time(stop) / 1e3 / CALLS
 
 
+def wall_seconds(work):
+    return statistics.median(timeit.repeat(work, number=1, repeat=CALLS))
+
+
+def report(title, size, measure, contenders):
+    """The first contender is the yardstick."""
+    rounds = [[measure(work) for work in contenders.values()] for _ in range(ROUNDS)]
+    seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    print(f"{title:<26}{'us':>10}{'GB/s':>10}  of read-only")
+    for name, value in zip(contenders, seconds, strict=True):
+        print(
+            f"  {name:<24}{value * 1e6:10.1f}{size / value / 1e9:10.1f}{seconds[0] / value:10.0%}"
+        )
+
+
 def compare(label, size, read_only, nvcomp):
     data = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
@@ -121,15 +137,14 @@ def compare(label, size, read_only, nvcomp):
     }
     if nvcomp:
         contenders["nvCOMP"] = nvcomp_digests(nvcomp, data, expected)
-    rounds = [{name: gpu_seconds(f) for name, f in contenders.items()} for _ in range(ROUNDS)]
-    seconds = {name: statistics.median(times[name] for times in rounds) for name in contenders}
-    wall = timeit.repeat(partial(checksum, data), number=1, repeat=ROUNDS * CALLS)
-    seconds["checksum(), wall clock"] = statistics.median(wall)
+    report(f"{label}, on the device", size, gpu_seconds, contenders)
 
-    print(f"{label:<26}{'us':>10}{'GB/s':>10}  of read-only")
-    for name, value in seconds.items():
-        share = seconds["read-only kernel"] / value
-        print(f"  {name:<24}{value * 1e6:10.1f}{size / value / 1e9:10.1f}{share:10.0%}")
+    read, stream = contenders["read-only kernel"], torch.cuda.current_stream()
+    with_wait = {
+        "read-only kernel": lambda: (read(), stream.synchronize()),
+        "commcheck.checksum": partial(checksum, data),
+    }
+    report(f"{label}, from Python", size, wall_seconds, with_wait)
 
 
 def main():
