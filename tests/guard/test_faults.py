@@ -253,7 +253,10 @@ def test_a_call_that_raised_another_group_s_fault_is_over(first_to_leave, tmp_pa
     posted, raised = tmp_path / "posted", tmp_path / "raised"
 
     def run(rank):
+        from commcheck._guard import interception
+
         commcheck.guard()
+        interception._guard.exchange.met.wait()  # or Gloo would see the mismatch first
         dist.all_gather_object(pids := [None, None], os.getpid())
         other, pair = psutil.Process(pids[1 - rank]), dist.new_group()
         if rank == 1:
