@@ -14,17 +14,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import commcheck
-from commcheck._guard import interception, monitor
+from commcheck._guard import monitor
 from commcheck.testing._launch import launch
+from guard.helpers import start_and_meet
 from guard.unknown_backend import group_on_unknown_backend
 from waiting import has_ended, wait_for
 
 
 def guarded_group(ranks=None):
     """A group whose calls' ends are unseen, and the queue of what the guard logs."""
-    commcheck.guard()
-    interception._guard.exchange.met.wait()
+    start_and_meet()
     logging.getLogger("commcheck").addHandler(QueueHandler(log := queue.SimpleQueue()))
     group = group_on_unknown_backend(ranks)
     dist.barrier()

@@ -18,6 +18,7 @@ import netns
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
+from guard.helpers import start_and_meet
 from waiting import has_ended, wait_for
 
 FLEETING = [
@@ -253,10 +254,7 @@ def test_a_call_that_raised_another_group_s_fault_is_over(first_to_leave, tmp_pa
     posted, raised = tmp_path / "posted", tmp_path / "raised"
 
     def run(rank):
-        from commcheck._guard import interception
-
-        commcheck.guard()
-        interception._guard.exchange.met.wait()  # or Gloo would see the mismatch first
+        start_and_meet()  # or Gloo would see the mismatch first
         dist.all_gather_object(pids := [None, None], os.getpid())
         other, pair = psutil.Process(pids[1 - rank]), dist.new_group()
         if rank == 1:

@@ -13,6 +13,7 @@ import commcheck
 from commcheck._guard.sites import is_users
 from commcheck._native.guard import Signer
 from commcheck.testing._launch import launch
+from guard.helpers import start_and_meet
 
 
 def all_reduce(tensor=None, **options):
@@ -30,13 +31,6 @@ def broadcast(root=0):
 
 def all_to_all(splits=(2, 2)):
     dist.all_to_all_single(torch.ones(4), torch.ones(sum(splits)), [2, 2], list(splits))
-
-
-def start_and_meet(**modes):
-    from commcheck._guard import interception
-
-    commcheck.guard(**modes)
-    interception._guard.exchange.met.wait()
 
 
 @pytest.mark.parametrize(
