@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "bindings/bindings.h"
+#include "host/clock.h"
 #include "host/process.h"
 #include "host/relay.h"
 #include "host/stream.h"
@@ -98,6 +99,12 @@ void bind_host(py::module_ module) {
     const Bytes bytes(buffer, PyBUF_WRITABLE);
     host::prefer_huge_pages(bytes.data(), bytes.size());
   });
+  // Without pybind11's dispatch, which would cost the fastest calls several times the reading.
+  static PyMethodDef running_time = {
+      "running_time", [](PyObject*, PyObject*) { return PyFloat_FromDouble(host::running_time()); },
+      METH_NOARGS, nullptr};
+  module.attr("running_time") =
+      py::reinterpret_steal<py::object>(PyCFunction_New(&running_time, nullptr));
   module.def("is_writable", &host::is_writable);
   module.def("listens_on", &host::listens_on);
   module.def("park_instead_of_abort", &host::park_instead_of_abort);

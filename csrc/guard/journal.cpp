@@ -8,12 +8,8 @@
 
 namespace commcheck::guard {
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 Entry::Entry(std::shared_ptr<const Subject> subject, uint64_t number)
-    : subject(std::move(subject)), number(number), started(now()) {}
+    : subject(std::move(subject)), number(number), started(host::running_time()) {}
 
 host::Mark Entry::mark() const {
   return {key(), subject->essence, subject->form, subject->balance, subject->label, previous};

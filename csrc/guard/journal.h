@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "host/clock.h"
 #include "host/guard_ledger.h"
 
 namespace commcheck::guard {
@@ -57,9 +58,6 @@ struct Entry {
 };
 
 using EntryPtr = std::shared_ptr<Entry>;
-
-// The clock of Python's time.monotonic.
-double now();
 
 class Journal {
  public:

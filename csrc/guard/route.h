@@ -11,7 +11,7 @@ struct Followed {
   EntryPtr entry;
   py::object group;  // a weak reference
   bool opaque;       // it shows no progress, and cannot be waited for in slices
-  double since = now();
+  double since = host::running_time();
   py::object then = py::none();    // for the thread whose wait succeeds
   py::object future = py::none();  // stands in for the work's own
   bool abandoned = false;

@@ -6,13 +6,12 @@ import logging
 import math
 import operator
 import threading
-import time
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import TracebackType
 from typing import Any, NoReturn
 
-from commcheck import _hooks, _settings
+from commcheck import _clock, _hooks, _settings
 from commcheck._agreement import process
 from commcheck._agreement.record import MAX_PAYLOAD, NOBODY, check_tag, sign, sign_call
 from commcheck._agreement.session import Session
@@ -68,7 +67,7 @@ class Call:
         if private is None:
             for hook in _hooks.before_call:
                 hook(name, group)
-        self.started = time.monotonic()
+        self.started = _clock.now()
         self.name = name
         self.site = process.public_call_site()
         self.thread = get_ident()
@@ -123,7 +122,7 @@ class Call:
 
     @property
     def remaining(self) -> float:
-        return self.started + self.timeout - time.monotonic()
+        return self.started + self.timeout - _clock.now()
 
     def place_of(self, root: int | None, name: str) -> int:
         """The place in the group of the global rank that the argument `name` gives."""
@@ -182,7 +181,7 @@ class Call:
                 hook()
             if meeting.closed() or self.remaining <= 0 or meeting.gone():
                 return False
-            if not self._warned and time.monotonic() - self.started >= self._warn_after():
+            if not self._warned and _clock.now() - self.started >= self._warn_after():
                 self._warned = True
                 meeting.warn(self)
         return True

@@ -5,13 +5,13 @@ the same arguments, which takes over the record if it was posted here.
 """
 
 from threading import get_ident
-from time import monotonic
 from typing import Any
 
 from commcheck._agreement.one_host import OneHost
 from commcheck._agreement.process import public_call_site
 from commcheck._agreement.record import ENCLOSED, MAX_TAG, sign_call
 from commcheck._agreement.world import session_of
+from commcheck._clock import now
 from commcheck._hooks import before_call, on_receive
 from commcheck._wording import name_exception
 
@@ -51,7 +51,7 @@ def express_broadcast(
         meeting.posted = None
         session.calls += 1
         session.corruptions = 0
-        session.finished = session.calls, site, monotonic(), get_ident()
+        session.finished = session.calls, site, now(), get_ident()
         return payloads[0][1:]
     except BaseException as error:  # Ctrl-C: the record may be posted, or not
         session.leave(f"left {name} with {name_exception(error)}")

@@ -12,12 +12,12 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import time
 import uuid
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from commcheck import _clock
 from commcheck._agreement import inquiry, process
 from commcheck._agreement.many_hosts import ManyHosts
 from commcheck._agreement.one_host import OneHost
@@ -192,9 +192,7 @@ class Handshake(StoreMeeting):
         """Whether this rank is late for a closed attempt, rather than early after a restart."""
         rank, mailbox = closure.message.split()
         question = {"group": "", "closed": ""}
-        answered = self.watcher.ask(
-            store, [int(rank)], question, time.monotonic() + inquiry.PATIENCE
-        )
+        answered = self.watcher.ask(store, [int(rank)], question, _clock.now() + inquiry.PATIENCE)
         status = read_status(store, int(rank))
         if status is None or status.mailbox != mailbox:
             return False

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from commcheck import _clock
 from commcheck._agreement.process import DEAD, RUNNING, STOPPED, Identity
 from commcheck._agreement.verdict import MISSING, Verdict
 from commcheck._wording import (
@@ -55,7 +55,7 @@ def investigate(
     closed: str = "",
 ) -> Verdict:
     """`roll` has the site of each counted rank, and `gone` the ranks that ended the wait early."""
-    waited = time.monotonic() - call.started
+    waited = _clock.now() - call.started
     suspects = [rank for rank in call.session.ranks if rank in gone or rank not in roll]
     session, question = call.session, {"group": call.session.key, "closed": closed}
     sightings = look_for(session.watcher, suspects, question, gone, patience, bool(session.hosts))
@@ -138,7 +138,7 @@ def look_for(
     """Once the ranks have `met` in this run, no status can be left over from an earlier one."""
     me = watcher.who
     heard: dict[int, tuple[Status, bool]] = {}
-    until = time.monotonic() + patience
+    until = _clock.now() + patience
 
     def note(rank: int, status: Status, answered: bool) -> None:
         heard[rank] = status, answered

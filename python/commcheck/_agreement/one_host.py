@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from commcheck import _clock
 from commcheck._agreement import inquiry
 from commcheck._agreement.meeting import REPORT, WARNING, Meeting
 from commcheck._agreement.record import DAMAGED, Record, seal, sign, unseal
@@ -62,8 +63,8 @@ class OneHost(Meeting):
         if host.claim(REPORT, 1):
             patience = inquiry.PATIENCE
         else:
-            give_up = time.monotonic() + inquiry.REPORT_WAIT
-            while not host.report() and time.monotonic() < give_up:
+            give_up = _clock.now() + inquiry.REPORT_WAIT
+            while not host.report() and _clock.now() < give_up:
                 time.sleep(0.01)
         if not host.report():
             report = inquiry.investigate(

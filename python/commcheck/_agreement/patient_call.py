@@ -6,11 +6,11 @@ even while it holds the GIL. They and the worker vouch for it in the store, for 
 
 import math
 import threading
-import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from commcheck import _clock
 from commcheck._agreement.call import Call
 from commcheck._agreement.process import RUNNING
 from commcheck._agreement.store import Connection
@@ -32,7 +32,7 @@ class PatientCall(Call):
 
     @property
     def remaining(self) -> float:
-        return max(self.started, self._heard) + super().timeout - time.monotonic()
+        return max(self.started, self._heard) + super().timeout - _clock.now()
 
     def run_on(self, worker: int, work: Callable[[], Any]) -> Any:
         """A round that the rank at place `worker` joins after `work`. Only it gets the result."""
@@ -41,7 +41,7 @@ class PatientCall(Call):
         over = threading.Event()
         if patient:
             interval = min(self.timeout / _LOOKS_PER_TIMEOUT, 60.0)
-            self._heard, self._working = time.monotonic(), True
+            self._heard, self._working = _clock.now(), True
             Job(lambda: self._keep_watch(session.ranks[worker], interval, over))
         try:
             result = self._step_out(work, patient) if session.place == worker else None
@@ -50,7 +50,7 @@ class PatientCall(Call):
             over.set()
             self._working = False
         if patient:
-            self._heard = time.monotonic()
+            self._heard = _clock.now()
         return result
 
     def _step_out(self, work: Callable[[], Any], patient: bool) -> Any:
@@ -61,7 +61,7 @@ class PatientCall(Call):
         finally:
             session.active = self
             if patient:
-                self._heard = time.monotonic()
+                self._heard = _clock.now()
         if (broken := session.broken) is not None:  # the work has destroyed the group
             self.fail(type(broken)(f"{self.title}: {broken}", broken.ranks, False))
         return result
@@ -73,7 +73,7 @@ class PatientCall(Call):
             who = watcher.neighbour(worker)
             seen = worker == session.rank or (who is not None and who.state(watcher.who) == RUNNING)
             if seen:
-                self._heard = time.monotonic()
+                self._heard = _clock.now()
             if request is None or request.wait(0):
                 request = watcher.link.start(self._vouch if seen else self._listen)
 
@@ -85,4 +85,4 @@ class PatientCall(Call):
             self.session.watcher.meet_neighbours(store)  # the worker may be one, not yet known
         word = store.peek(f"{self.session.key}/alive")
         if word != self._last_word:
-            self._last_word, self._heard = word, time.monotonic()
+            self._last_word, self._heard = word, _clock.now()

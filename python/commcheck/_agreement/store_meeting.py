@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from commcheck import _clock
 from commcheck._agreement import inquiry, process
 from commcheck._agreement.meeting import WARNING, Meeting
 from commcheck._agreement.record import seal, unseal
@@ -100,12 +100,12 @@ class StoreMeeting(Meeting):
 
     def gone(self) -> dict[int, str]:
         gone = super().gone()
-        if time.monotonic() >= self._next_look:
+        if _clock.now() >= self._next_look:
             self.look_around()
             states = self.watcher.neighbours(self.session.places)
             gone = {rank: "" for rank, state in states.items() if state == process.DEAD} | gone
             if not gone:
-                self._next_look = time.monotonic() + _NEIGHBOUR_INTERVAL
+                self._next_look = _clock.now() + _NEIGHBOUR_INTERVAL
         return gone
 
     def has_met(self) -> bool:
@@ -159,9 +159,9 @@ class StoreMeeting(Meeting):
                 store.delete(used)
 
     def _soon(self, condition: Callable[[], object]) -> bool:
-        give_up = time.monotonic() + inquiry.REPORT_WAIT
+        give_up = _clock.now() + inquiry.REPORT_WAIT
         while not condition():
-            if time.monotonic() > give_up or self.link.closed.wait(0.1):
+            if _clock.now() > give_up or self.link.closed.wait(0.1):
                 return False
         return True
 

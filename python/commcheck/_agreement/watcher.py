@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from commcheck import _hooks
+from commcheck import _clock, _hooks
 from commcheck._agreement import process
 from commcheck._agreement.process import Identity
 from commcheck._agreement.record import seal, unseal
@@ -99,7 +99,7 @@ class Watcher:
         pause = 0.001
         while ranks:
             for rank in ranks:
-                if time.monotonic() > until:
+                if _clock.now() > until:
                     return answered
                 follow(rank)
             if ranks := list(pending):
@@ -138,7 +138,7 @@ class Watcher:
         """Before the store goes away: lets other ranks finish with it, and stop watching it."""
         others = [rank for rank in range(self._world_size) if rank != self.rank]
         question = {"leaving": [self.rank, farewell], "within": seconds}
-        self.ask(store, others, question, time.monotonic() + seconds)
+        self.ask(store, others, question, _clock.now() + seconds)
 
     def let_host_go_first(self) -> None:
         """Or this rank's next init_process_group might reach the server that is about to end."""
@@ -187,8 +187,8 @@ class Watcher:
     def _let_go(self, store: Connection, question: dict[str, Any]) -> None:
         leaver, farewell = question["leaving"]
         _additions(question)
-        give_up = time.monotonic() + question["within"] - _LAST_WORD
-        while self._subject.needs_store(leaver) and time.monotonic() < give_up:
+        give_up = _clock.now() + question["within"] - _LAST_WORD
+        while self._subject.needs_store(leaver) and _clock.now() < give_up:
             if self._stopping.wait(0.002):
                 return
         self._subject.keep_reports(store)

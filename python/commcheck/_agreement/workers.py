@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from commcheck import _hooks
+from commcheck import _clock, _hooks
 from commcheck._native import host
 
 T = TypeVar("T")
@@ -65,8 +65,8 @@ class Job(Task[T]):
 
 def settle_at_exit() -> None:
     """Lets jobs end, and keeps those that do not from aborting the interpreter later."""
-    give_up = time.monotonic() + 0.05
-    while _busy and time.monotonic() < give_up:
+    give_up = _clock.now() + 0.05
+    while _busy and _clock.now() < give_up:
         time.sleep(0.001)
     if threads := [*_busy, *(thread for hook in _hooks.waking_threads for thread in hook())]:
         host.park_instead_of_abort(threads)

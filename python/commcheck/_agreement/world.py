@@ -7,12 +7,11 @@ import contextlib
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck import _hooks, _torch
+from commcheck import _clock, _hooks, _torch
 from commcheck._agreement import inquiry, process, workers
 from commcheck._agreement.handshake import Handshake
 from commcheck._agreement.session import Session
@@ -94,7 +93,7 @@ class World:
                 "title": call.title,
                 "ranks": name_ranks(call.session.ranks),
                 "site": call.site.decode(),
-                "waited": time.monotonic() - call.started,
+                "waited": _clock.now() - call.started,
                 "moving": call.moving,
             }
         destroyed = id(_torch.default_group()) != self.default_id

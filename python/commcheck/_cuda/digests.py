@@ -19,7 +19,7 @@ def launch_digests(
 ) -> PendingDigests:
     """Queues a checksum of every chunk of the buffers on their stream, and does not wait for it.
 
-    The first use of a device waits for the self-test, until `deadline` (time.monotonic()). Like any
+    The first use of a device waits for the self-test, until `deadline` (_clock.now()). Like any
     CUDA call, a later one can block if it has to allocate or the stream's queue is full.
     """
     if chunk_size < MIN_CHUNK_SIZE or chunk_size & (chunk_size - 1):

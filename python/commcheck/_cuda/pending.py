@@ -13,10 +13,10 @@ class GpuStuckError(TimeoutError):
 
 
 def wait_for_gpu(done: Callable[[], bool], device: int, deadline: float | None) -> None:
-    """Polls `done` until `deadline`, a value of time.monotonic()."""
-    start = time.monotonic()
+    """Polls `done` until `deadline`, a value of _clock.now()."""
+    start = _clock.now()
     while not done():
-        now = time.monotonic()
+        now = _clock.now()
         waited = now - start
         if deadline is not None and now >= deadline:
             raise GpuStuckError(

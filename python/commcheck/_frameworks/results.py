@@ -2,10 +2,10 @@
 
 import itertools
 import operator
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from commcheck import _clock
 from commcheck._agreement import EVERYBODY, Call, odd_ones_out
 from commcheck._collectives.pickling import dump, load
 from commcheck._errors import MismatchError
@@ -44,7 +44,7 @@ def collect(call: Call, part: Iterable[T], size: int, short: bool = False) -> li
     if (size := operator.index(size)) < 0:
         raise ValueError(f"size must not be negative, but is {size}")
     own = list(part)
-    call.started = time.monotonic()  # a generator does the whole evaluation, which is no waiting
+    call.started = _clock.now()  # a generator does the whole evaluation, which is no waiting
     session = call.session
     notes = call.agree(0, None, None, b"%d %d %d" % (len(own), size, short), EVERYBODY)
     counts, sizes, shorts = zip(*(map(int, note.split()) for note in notes), strict=True)

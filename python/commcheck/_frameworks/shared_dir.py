@@ -7,10 +7,10 @@ import functools
 import math
 import socket
 import threading
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from commcheck import _clock
 from commcheck._agreement import EVERYBODY, Call, Job
 from commcheck._collectives.objects import broadcast_object, gather_objects
 from commcheck._errors import SharedDirError
@@ -97,7 +97,7 @@ class _Proof:
 
     def _await(self, paths: dict[int, Path], problem: str) -> bool:
         """Whether all of `paths` appear. A rank whose path does not has the `problem`."""
-        give_up = time.monotonic() + _LONGEST_DELAY
+        give_up = _clock.now() + _LONGEST_DELAY
         kind, looks = "", 0
         while paths := {rank: path for rank, path in paths.items() if not path.exists()}:
             sample = next(iter(paths.values()))
@@ -105,7 +105,7 @@ class _Proof:
             local = file_systems.is_local(kind)
             cause = f"is on a local file system, {kind}" if local else f"is on {kind}"
             self._problems = dict.fromkeys(paths, f"{problem}; {self._path.parent} {cause}")
-            if local or time.monotonic() > give_up or self._over.wait(_PAUSE if looks else 0):
+            if local or _clock.now() > give_up or self._over.wait(_PAUSE if looks else 0):
                 return False
             file_systems.refresh(sample)
             looks += 1

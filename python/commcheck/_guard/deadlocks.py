@@ -9,12 +9,12 @@ import contextlib
 import math
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from commcheck import _clock
 from commcheck._agreement.verdict import MISSING, Verdict
 from commcheck._guard.hearing import with_history
 from commcheck._guard.journal import Kind, title
@@ -76,7 +76,7 @@ class Waits:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self.current = entry, time.monotonic()
+        self.current = entry, _clock.now()
         try:
             yield
         finally:
@@ -86,7 +86,7 @@ class Waits:
         if (current := self.current) is None:
             return None
         entry, since = current
-        if time.monotonic() < since + _LEAST_WAIT or entry.timeout == math.inf:
+        if _clock.now() < since + _LEAST_WAIT or entry.timeout == math.inf:
             return None
         if self._expects_callback(entry) or runs_rpc() or not _is_alone():
             return None

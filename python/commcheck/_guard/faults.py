@@ -6,11 +6,10 @@ import contextlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from commcheck import _hooks
+from commcheck import _clock, _hooks
 from commcheck._agreement.verdict import Verdict, unpack_verdict
 from commcheck._errors import CommCheckError
 from commcheck._guard.journal import Stream
@@ -59,7 +58,7 @@ class Faults:
             if stream.calls.fault is not None or (entry and entry.fault):
                 return
             if not (fault.usable and entry and entry.held):
-                self._since = time.monotonic()
+                self._since = _clock.now()
                 self.undelivered = stream.calls.fault = fault
             if entry:
                 entry.fault, entry.settled = fault, True
@@ -96,10 +95,10 @@ class Faults:
         """Ends a process that makes no further call, or is blocked in spite of `interrupt`."""
         if (fault := self.undelivered) is None:
             return
-        if time.monotonic() > self._since + _GRACE:
+        if _clock.now() > self._since + _GRACE:
             self.log(fault)
             _exit_with_failure()
-        if time.monotonic() > self._since + _GRACE / 2:
+        if _clock.now() > self._since + _GRACE / 2:
             interrupt()
 
     def close(self) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from commcheck import _clock
 from commcheck._agreement import inquiry
 from commcheck._agreement.process import DEAD
 from commcheck._agreement.verdict import Verdict
@@ -72,7 +72,7 @@ class Hearing:
         gone = {rank: farewell for rank, farewell in self.gone().items() if rank in absent}
         present = self.records.get(entry.number, {})
         roll = {rank: record["site"] for rank, record in present.items()}
-        waited = time.monotonic() - entry.started
+        waited = _clock.now() - entry.started
         return inquiry.write_report(title(entry), 0, waited, roll, gone, sightings, {})
 
     def with_history(self, verdict: Verdict) -> Verdict:

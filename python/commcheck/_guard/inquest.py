@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from commcheck import _clock
 from commcheck._agreement import inquiry
 from commcheck._agreement.record import seal, unseal
 from commcheck._agreement.store import StoreLost
@@ -67,8 +68,8 @@ class Inquest:
     def suspect(self, entry: Entry) -> None:
         """Looks into a call whose marks differ. One rank does so for all, if it can."""
         if self._exchange.run and not self.claim(f"{entry.key}/inquest", 0)[0]:
-            give_up = time.monotonic() + self._patience_for(entry) + 2 * inquiry.PATIENCE
-            while time.monotonic() < give_up and not self._is_judged(entry):
+            give_up = _clock.now() + self._patience_for(entry) + 2 * inquiry.PATIENCE
+            while _clock.now() < give_up and not self._is_judged(entry):
                 time.sleep(0.005)
         if self._is_judged(entry):
             return
@@ -128,8 +129,8 @@ class Inquest:
         return True
 
     def warn_of_crossing(self, entry: Entry) -> None:
-        hearing, give_up = self._hear(entry), time.monotonic() + _STRAGGLERS / 2
-        while hearing.missing and time.monotonic() < give_up:
+        hearing, give_up = self._hear(entry), _clock.now() + _STRAGGLERS / 2
+        while hearing.missing and _clock.now() < give_up:
             time.sleep(0.02)
             hearing = self._hear(entry)
         before, after = (hearing.records.get(entry.number - back, {}) for back in (1, 0))
@@ -163,14 +164,14 @@ class Inquest:
 
     def _conclude(self, entry: Entry) -> bool:
         stream = entry.stream
-        give_up = time.monotonic() + self._patience_for(entry)
+        give_up = _clock.now() + self._patience_for(entry)
         while True:
             hearing = self._hear(entry)
             records = hearing.records.get(entry.number, {})
             awaited = set(self._witnesses(entry)) - records.keys() - hearing.gone().keys()
             if self._is_judged(entry):
                 return True
-            if not awaited or time.monotonic() > give_up or self._watcher.link.lost:
+            if not awaited or _clock.now() > give_up or self._watcher.link.lost:
                 break
             time.sleep(0.02)
         verdict = findings.judge(stream.kind, stream.where, records)

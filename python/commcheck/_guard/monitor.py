@@ -11,7 +11,7 @@ import select
 import threading
 import time
 
-from commcheck import _settings
+from commcheck import _clock, _settings
 from commcheck._agreement import inquiry
 from commcheck._agreement.call import usual_timeout, usual_warn_after
 from commcheck._guard import tally
@@ -143,17 +143,17 @@ class Monitor:
     def _check_open_calls(self, linger: float) -> None:
         exchange = self._exchange
         exchange.flush()
-        give_up = time.monotonic() + (linger if exchange.spans_hosts() else 0.0)
+        give_up = _clock.now() + (linger if exchange.spans_hosts() else 0.0)
         while True:
             self._follow_suspicions()
             self._update_watches()
             done = not self._watches and exchange.tally.is_idle()
-            if done or self._faults.undelivered or time.monotonic() >= give_up:
+            if done or self._faults.undelivered or _clock.now() >= give_up:
                 break
             time.sleep(0.005)
         latest = [e for e in self._journal.fresh() if self._is_open(e)]
         for entry in [*(watch.entry for watch in self._watches.values()), *latest]:
-            if self._is_open(entry) and time.monotonic() < give_up + 2 * inquiry.PATIENCE:
+            if self._is_open(entry) and _clock.now() < give_up + 2 * inquiry.PATIENCE:
                 self._inquest.examine(entry)
 
     def _follow_suspicions(self) -> None:
@@ -182,7 +182,7 @@ class Monitor:
                 watches[entry.stream] = _Watch(entry, first_ask)
 
     def _follow_up(self, watch: _Watch) -> None:
-        entry, now = watch.entry, time.monotonic()
+        entry, now = watch.entry, _clock.now()
         waited = now - watch.since
         if now < watch.next_ask and waited < _FIRST_ASK and entry.state is not State.CUT_OFF:
             return

@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import re
 import sys
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from commcheck import _clock
 from commcheck._guard.deadlocks import Waits
 from commcheck._guard.journal import Journal, Kind
 from commcheck._native import guard as native
@@ -34,7 +34,7 @@ class Works(native.Works):
         """Waits as `Work.wait` does. `check` raises the guard's errors."""
         entry = followed.entry
         if entry.state is State.IDLE:
-            entry.state, entry.started = State.PENDING, time.monotonic()
+            entry.state, entry.started = State.PENDING, _clock.now()
             entry.timeout = float("inf") if limit else None  # the program expects it to expire
             self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
@@ -111,4 +111,4 @@ def note_error(entry: Entry, error: Exception, journal: Journal) -> None:
 
 def _is_dropped(followed: Followed) -> bool:
     """Whether the program has let go of the work. Just after the launch, only C++ has it."""
-    return sys.getrefcount(followed.work) <= 2 and time.monotonic() > followed.since + _HANDOVER
+    return sys.getrefcount(followed.work) <= 2 and _clock.now() > followed.since + _HANDOVER

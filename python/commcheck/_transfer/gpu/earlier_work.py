@@ -1,8 +1,8 @@
 """For calls that read a CUDA array on the caller's thread, which a hung GPU would block."""
 
-import time
 from typing import Any
 
+from commcheck import _clock
 from commcheck._agreement import own_call
 from commcheck._cuda import gpu_of, wait_for_gpu
 
@@ -14,6 +14,6 @@ def await_values(array: Any) -> None:
     """Polls until the array's stream is empty. Raises GpuStuckError within the call's deadline."""
     library, device, stream = gpu_of(array)
     call = own_call()
-    deadline = None if call is None else time.monotonic() + _SHARE * call.remaining
+    deadline = None if call is None else _clock.now() + _SHARE * call.remaining
     with library.on_stream(device, stream):
         wait_for_gpu(library.mark(device), device, deadline)
