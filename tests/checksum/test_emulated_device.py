@@ -4,7 +4,6 @@ import ctypes
 import signal
 import sys
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +13,7 @@ import pytest
 from checksum.cases import DATA, oracle, oracle_digests
 from checksum.cuda_on_cpu.build import extension_module, load
 from checksum.cuda_on_cpu.fake_cupy import make_cupy
+from commcheck import _clock
 from commcheck._cuda import (
     GpuStuckError,
     checksum,
@@ -130,7 +130,7 @@ def test_a_hung_stream_is_blamed_on_the_gpu_and_harms_no_other(cupy, emulator):
     with cupy.cuda.Stream() as stream:
         emulator["hung_stream"] = stream.ptr
         with pytest.raises(GpuStuckError, match=r"GPU 0 .* stuck, not Python"):
-            checksum(array, deadline=time.monotonic() + 0.02)
+            checksum(array, deadline=_clock.now() + 0.02)
     other = launch_digests([device_bytes(array[:5])], CHUNK)
     assert other.wait() == [[oracle(DATA[:5])]]
 
@@ -221,7 +221,7 @@ def test_the_deadline_holds_while_the_self_test_is_blocked(emulator, monkeypatch
     monkeypatch.setattr(self_test, "_LAUNCHES", self_test._LAUNCHES[:1])
     monkeypatch.setattr(emulator.cupy, "asarray", lambda data: released.wait() and upload(data))
     with pytest.raises(GpuStuckError):
-        checksum(array, deadline=time.monotonic() + 0.02)
+        checksum(array, deadline=_clock.now() + 0.02)
     released.set()
     assert checksum(array) == oracle(DATA)
     assert self_test._trusted[0] is emulator.module.Launch

@@ -1,7 +1,6 @@
 """The kernel and the host path on a real GPU, against the CPU's checksum."""
 
 import sys
-import time
 import warnings
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 
 from checksum.cases import DATA, kernel_launches, run
 from checksum.torch_layouts import LAYOUTS, values_as_bytes
+from commcheck import _clock
 from commcheck._cuda import GpuStuckError, checksum, device_bytes, launch_digests, self_test
 from commcheck._cuda.host_path import host_digests
 from commcheck._native import crc32c
@@ -90,7 +90,7 @@ def test_a_busy_gpu_is_blamed_at_the_deadline(data):
     checksum(data)  # The first allocation of pinned memory may wait for the device.
     keep_busy()
     with pytest.raises(GpuStuckError, match="GPU 0"):
-        checksum(data, deadline=time.monotonic())
+        checksum(data, deadline=_clock.now())
     assert checksum(data) == crc32c.extend(DATA)
 
 

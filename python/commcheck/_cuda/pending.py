@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from commcheck import _clock
+
 _SPIN_SECONDS = 2e-3
 _LONGEST_NAP = 2e-3
 

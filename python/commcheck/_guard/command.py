@@ -59,7 +59,6 @@ def _parser() -> argparse.ArgumentParser:
 def _guard_unmodified(strict: bool, data: bool) -> None:
     from multiprocessing import spawn
 
-    modes.unmodified = True
     guard(strict=strict, data=data)
     # A program that spawns its own ranks passes the guard on, in what each child unpickles first.
     prepare = spawn.get_preparation_data

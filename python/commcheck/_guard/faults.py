@@ -13,7 +13,6 @@ from commcheck import _clock, _hooks
 from commcheck._agreement.verdict import Verdict, unpack_verdict
 from commcheck._errors import CommCheckError
 from commcheck._guard.journal import Stream
-from commcheck._guard.modes import modes
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry
 from commcheck._torch_kernels import forget_routes
@@ -64,8 +63,6 @@ class Faults:
                 entry.fault, entry.settled = fault, True
             self.latest = fault
         forget_routes()  # they do not look for faults
-        if modes.unmodified:
-            fail_at_exit()
 
     def check(self, stream: Stream, entry: Entry | None = None) -> None:
         """Raises a fault that concerns the calling thread."""

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 class Modes:
     strict: bool = False
     data: bool = False
-    # Under the command, the program does not know the guard's errors and cannot mean to catch one.
-    unmodified: bool = False
 
 
 modes = Modes()
