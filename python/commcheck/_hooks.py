@@ -12,9 +12,9 @@ on_receive: list[Callable[[int, memoryview], None]] = []
 # Called while a checked call waits. An exception ends the call.
 while_waiting: list[Callable[[], None]] = []
 
-# Called with each question that the watcher gets, and with an empty one for its farewell. The
-# result is added to the answer.
-on_question: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
+# Called with each question that the watcher gets, and with an empty one for its farewell. They
+# add to the answer, which is the second argument.
+on_question: list[Callable[[dict[str, Any], dict[str, Any]], None]] = []
 
 # Called when the default group is gone or the process ends, while the store is still in reach.
 before_close: list[Callable[[], None]] = []

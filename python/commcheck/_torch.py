@@ -6,6 +6,7 @@ torch is never imported here. A program that has a process group has imported it
 from __future__ import annotations
 
 import sys
+import zlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ def is_non_member(group: object) -> bool:
 def global_ranks(group: ProcessGroup) -> list[int]:
     places: dict[int, int] = sys.modules[_C10D]._world.pg_group_ranks[group]
     return sorted(places, key=places.__getitem__)
+
+
+def group_key(group: ProcessGroup) -> str:
+    """What all members of a group call it."""
+    return f"{group.group_name}-{zlib.crc32(str(global_ranks(group)).encode()):08x}"
 
 
 def memberships() -> dict[int, list[int]]:

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _clock
-from commcheck._agreement import inquiry, process
+from commcheck._agreement import inquiry, process, questions
 from commcheck._agreement.many_hosts import ManyHosts
 from commcheck._agreement.one_host import OneHost
 from commcheck._agreement.store import Connection, StoreLost
@@ -33,7 +33,6 @@ from commcheck._agreement.verdict import (
     Verdict,
     odd_ones_out,
 )
-from commcheck._agreement.watcher import read_status
 from commcheck._agreement.workers import Job
 from commcheck._native import host
 from commcheck._version import __version__
@@ -191,14 +190,13 @@ class Handshake(StoreMeeting):
     def _of_this_run(self, store: Connection, closure: Verdict) -> bool:
         """Whether this rank is late for a closed attempt, rather than early after a restart."""
         rank, mailbox = closure.message.split()
-        question = {"group": "", "closed": ""}
-        answered = self.watcher.ask(store, [int(rank)], question, _clock.now() + inquiry.PATIENCE)
-        status = read_status(store, int(rank))
+        me = self.watcher.who
+        answered = questions.ask(store, me, [int(rank)], {}, _clock.now() + inquiry.PATIENCE)
+        status = answered.get(int(rank)) or questions.read_registration(store, int(rank))
         if status is None or status.mailbox != mailbox:
             return False
         if answered:
             return not status.answer["destroyed"]
-        me = self.watcher.who
         return status.who.state(me) == process.DEAD and not status.who.predates(me)
 
 

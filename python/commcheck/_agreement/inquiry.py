@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck import _clock
 from commcheck._agreement.process import DEAD, RUNNING, STOPPED, Identity
+from commcheck._agreement.questions import Registration, ask
 from commcheck._agreement.verdict import MISSING, Verdict
 from commcheck._wording import (
     group_ranks,
@@ -20,7 +21,7 @@ from commcheck._wording import (
 
 if TYPE_CHECKING:
     from commcheck._agreement.call import Call
-    from commcheck._agreement.watcher import Status, Watcher
+    from commcheck._agreement.watcher import Watcher
 
 PATIENCE = 1.0  # for the watchers' answers
 REPORT_WAIT = 1.6  # for the rank that asks them
@@ -137,13 +138,13 @@ def look_for(
 ) -> dict[int, Sighting]:
     """Once the ranks have `met` in this run, no status can be left over from an earlier one."""
     me = watcher.who
-    heard: dict[int, tuple[Status, bool]] = {}
+    heard: dict[int, tuple[Registration, bool]] = {}
     until = _clock.now() + patience
 
-    def note(rank: int, status: Status, answered: bool) -> None:
+    def note(rank: int, status: Registration, answered: bool) -> None:
         heard[rank] = status, answered
 
-    job = watcher.link.start(lambda store: watcher.ask(store, suspects, question, until, note))
+    job = watcher.link.start(lambda store: ask(store, me, suspects, question, until, note))
     job.wait(patience)
     heard = heard.copy()
     seen_by_others = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-import zlib
 from typing import TYPE_CHECKING
 
 from commcheck import _torch
@@ -47,7 +46,7 @@ class Session:
             # Weak, because a group that outlives its destruction breaks the next one.
             self._group = weakref.ref(group)
             self.watcher = watcher
-            self.key = f"{group.group_name}-{zlib.crc32(str(self.ranks).encode()):08x}"
+            self.key = _torch.group_key(group)
             self.group_timeout = _torch.timeout_of(group)
             self.meeting = Handshake(self)
         else:

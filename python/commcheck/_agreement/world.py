@@ -11,14 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck import _clock, _hooks, _torch
-from commcheck._agreement import inquiry, process, workers
+from commcheck import _hooks, _torch
+from commcheck._agreement import inquiry, process, whereabouts, workers
 from commcheck._agreement.handshake import Handshake
 from commcheck._agreement.session import Session
 from commcheck._agreement.store import GRACE, Connection, Link, StoreLost
 from commcheck._agreement.watcher import Watcher
 from commcheck._errors import CommCheckError
-from commcheck._wording import name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -70,35 +69,9 @@ class World:
                 _retire(self.watcher, farewell, _LINGER if healthy else inquiry.REPORT_WAIT)
             sessions.clear()
 
-    def whereabouts(self, group: str, closed: str) -> dict[str, Any]:
-        everywhere = list(sessions.values())
-        asked = next((session for session in everywhere if session.key == group), None)
-        if asked and closed:
-            asked.meeting.interrupt(closed)
-
-        last, thread = "", None
-        done = [(session, session.finished) for session in everywhere if session.finished]
-        if done:
-            session, (number, site, _, thread) = max(done, key=lambda d: (d[0] is asked, d[1][2]))
-            where = "" if session is asked or not group else " on another group"
-            last = f"call {number}{where} at {site.decode()}"
-
-        current = None
-        calls = [call for session in everywhere if (call := session.active)]
-        if call := max(calls, key=lambda call: call.session is asked, default=None):
-            thread = call.thread
-        if call and call.waiting:
-            current = {
-                "here": call.session is asked,
-                "title": call.title,
-                "ranks": name_ranks(call.session.ranks),
-                "site": call.site.decode(),
-                "waited": _clock.now() - call.started,
-                "moving": call.moving,
-            }
+    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]:
         destroyed = id(_torch.default_group()) != self.default_id
-        stack = process.live_stack(thread)
-        return {"call": current, "last": last, "stack": stack, "destroyed": destroyed}
+        return {**whereabouts.describe(list(sessions.values()), question), "destroyed": destroyed}
 
     def needs_store(self, leaver: int) -> bool:
         """Whether a call is using the store, or a group without `leaver` may yet make one."""

@@ -13,8 +13,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck._agreement import Job
-from commcheck._agreement.record import seal, unseal
+from commcheck._agreement import Job, mailbox
 from commcheck._agreement.store import Connection, StoreLost
 from commcheck._errors import CommCheckError
 from commcheck._guard import tally
@@ -170,21 +169,16 @@ class Exchange:
         (self._read if rank == self._watcher.rank else self._send)(store, rank, letter)
 
     def _send(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
-        inbox = f"guard/{self.run}/{rank}"
-        key = f"{inbox}/{store.add(inbox, 1)}"
-        store.set(key, seal(letter, key))
+        mailbox.send(store, f"guard/{self.run}/{rank}", letter)
 
     def _listen(self, store: Connection) -> None:
-        number, rank = 0, self._watcher.rank
+        rank = self._watcher.rank
+        own = f"guard/{self.run}/{rank}"
         while True:
-            number += 1
-            key = f"guard/{self.run}/{rank}/{number}"
-            letter = unseal(store.wait(key, 0.002 if modes.strict else 0.05), key)
-            if letter:
+            for letter in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
+                if not letter:
+                    return mailbox.remove(store, own)
                 self._read(store, rank, letter)
-            store.delete(key)
-            if letter == {}:
-                return
 
     def _read(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
         if "shares" in letter:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-import zlib
 from typing import TYPE_CHECKING
 
 from commcheck import _torch, _torch_dispatch
@@ -27,7 +26,7 @@ class Group:
         self.place = group.rank()
         self.reference = weakref.ref(group)
         self.backends = _torch.backend_names(group)
-        self.name = f"{group.group_name}-{zlib.crc32(str(self.ranks).encode()):08x}"
+        self.name = _torch.group_key(group)
         self._journal = journal
         self._unordered_tags: set[int] = set()
         self.open_receives: dict[int, object] = {}  # by tag: one from any source, until numbered

@@ -146,9 +146,9 @@ def _interrupt_checked_call() -> None:
         guard.faults.deliver(fault)
 
 
-def _answer(question: dict[str, Any]) -> dict[str, Any]:
+def _answer(question: dict[str, Any], answer: dict[str, Any]) -> None:
     if (guard := _guard or _retired) is None:
-        return {}
+        return
     if "leaving" in question:  # the store is about to go
         guard.exchange.close()
-    return guard.inquest.answer(question)
+    answer |= guard.inquest.answer(question)
