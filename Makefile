@@ -34,7 +34,7 @@ $(VENV)/.tools: requirements-dev.txt
 	$(BIN)/python -m pip install --quiet '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml python/commcheck-guard.pth $(NATIVE)
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 

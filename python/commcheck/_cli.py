@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import re
 import sys
 
+import _commcheck_startup
 from commcheck._version import VERSION
 
 _SUBCOMMANDS = {
@@ -15,8 +17,16 @@ _SUBCOMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
+    # DeepSpeed and torch.distributed.launch put this before a program's own arguments.
+    from_launcher = [word for word in arguments[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    arguments = arguments[len(from_launcher) :]
     # Only the first word is parsed here: the rest, `--` included, belongs to the subcommand.
     command = _parser().parse_args(arguments[:1]).command
+    if command == "guard":
+        from commcheck import _guard
+
+        return _guard.main(arguments[1:], from_launcher)
+    _commcheck_startup.deactivate()  # the other commands measure and examine torch as it is
     status: int = importlib.import_module(f"commcheck._{command}").main(arguments[1:])
     return status
 

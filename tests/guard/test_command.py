@@ -1,13 +1,11 @@
 """`commcheck guard` runs a program as `python` would, and a fault decides the exit status."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from commcheck._cli import main
+from guard.launching import python
 
 SHOW = """
 import json, sys, __main__
@@ -64,18 +62,6 @@ if __name__ == "__main__":
 """
 
 
-def python(directory, *words):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [sys.executable, *words],
-        cwd=directory,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-
-
 @pytest.mark.parametrize("program", [["tool/show.py"], ["-m", "tool.show"], ["tool"]])
 def test_the_program_sees_what_python_would_show_it(program, tmp_path):
     (tmp_path / "tool").mkdir()
@@ -86,6 +72,23 @@ def test_the_program_sees_what_python_would_show_it(program, tmp_path):
     guarded = python(tmp_path, "-m", "commcheck", "guard", "--data", *words)
     assert json.loads(guarded.stdout) == json.loads(plain.stdout)
     assert guarded.returncode == plain.returncode == 7
+
+
+@pytest.mark.parametrize("rank", ["--local_rank=0", "--local-rank=12"])
+def test_a_launchers_local_rank_goes_to_the_program(rank, tmp_path):
+    (tmp_path / "show.py").write_text(SHOW)
+    done = python(tmp_path, "-m", "commcheck", rank, "guard", "--strict", "show.py", "a")
+    assert json.loads(done.stdout)[0] == ["show.py", rank, "a"]
+
+
+@pytest.mark.parametrize(
+    ("inherited", "options", "passed_on"),
+    [(None, [], "1"), ("0", ["--data"], "data"), ("Strict", ["--data"], "strict,data")],
+)
+def test_children_inherit_the_modes(inherited, options, passed_on, tmp_path):
+    (tmp_path / "show.py").write_text("import os; os.system('echo $COMMCHECK_GUARD')")
+    done = python(tmp_path, "-m", "commcheck", "guard", *options, "show.py", guard=inherited)
+    assert done.stdout == f"{passed_on}\n"
 
 
 @pytest.mark.parametrize(

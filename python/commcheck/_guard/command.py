@@ -2,19 +2,21 @@
 
 import argparse
 import builtins
+import contextlib
 import os
 import pkgutil
 import runpy
 import sys
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
-from commcheck._guard.modes import modes
+from _commcheck_startup import variable
 from commcheck._guard.starting import guard
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], from_launcher: Sequence[str] = ()) -> int:
+    """`from_launcher` holds what a launcher meant as the program's first arguments."""
     parser = _parser()
     # The guard's options have no values, so the program begins at the first word that is not one.
     own = next((i for i, word in enumerate(argv) if word[:2] != "--" or word == "--"), len(argv))
@@ -27,10 +29,10 @@ def main(argv: list[str]) -> int:
     if not is_module and not os.path.exists(program[0]):
         parser.error(f"cannot open {program[0]!r}: no such file")
     try:
-        _guard_unmodified(options.strict, options.data)
+        _guard_with_children(options.strict, options.data)
     except ValueError as error:
         parser.error(str(error))
-    sys.argv[:] = program
+    sys.argv[:] = [program[0], *from_launcher, *program[1:]]
     _run(program[0], is_module)
     return 0
 
@@ -39,8 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="commcheck guard",
         usage="%(prog)s [--strict] [--data] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a program with every collective checked. With a launcher: "
+        description="Run a program with every collective checked, also in the Python processes "
+        "that it starts. With a launcher: "
         "torchrun --nproc-per-node 8 -m commcheck guard train.py ARGS",
+        epilog="COMMCHECK_GUARD=1 (or strict, data, strict,data) in the environment does the same "
+        "with no change to the command line.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -56,18 +61,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _guard_unmodified(strict: bool, data: bool) -> None:
-    from multiprocessing import spawn
-
+def _guard_with_children(strict: bool, data: bool) -> None:
+    inherited = None
+    with contextlib.suppress(ValueError):  # reported as Python started
+        inherited = variable.read()
+    strict |= "strict" in (inherited or ())
+    data |= "data" in (inherited or ())
     guard(strict=strict, data=data)
-    # A program that spawns its own ranks passes the guard on, in what each child unpickles first.
-    prepare = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: {**prepare(name), "commcheck": _Heirloom()}
-
-
-class _Heirloom:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _guard_unmodified, (modes.strict, modes.data)
+    variable.write(strict=strict, data=data)
 
 
 def _run(target: str, is_module: bool) -> None:

@@ -1,0 +1,23 @@
+"""Says why a program is unguarded, without `commcheck._log`, which may be what is broken."""
+
+import os
+import time
+
+_SAID = "_COMMCHECK_GUARD_SAID"
+
+
+def cannot_start(error: Exception) -> None:
+    say_once(f"cannot start, so the program runs unguarded: {type(error).__name__}: {error}")
+
+
+def say_once(text: str) -> None:
+    """The environment tells children, such as ranks and DataLoader workers, what has been said."""
+    said = ascii(text)[:1000]
+    if os.environ.get(_SAID) == said:
+        return
+    os.environ[_SAID] = said
+    line = f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] commcheck guard: {text}\n"
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        os.write(2, line.encode(errors="backslashreplace"))
+    except OSError:
+        pass
