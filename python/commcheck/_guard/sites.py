@@ -1,10 +1,12 @@
 """Where in the program a collective is made: the user's own line, and the library below it."""
 
+import itertools
 import linecache
 import os
+import re
 import sys
 import zlib
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from commcheck._agreement import process
@@ -14,6 +16,12 @@ from commcheck._wording import clip
 _MOST_SITES = 4096
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _PLUMBING = {"wrapper", "inner", "__call__", "_call_impl", "_wrapped_call_impl", "_fn"}
+# A function whose name has no other words only passes a call on, as `_call_strategy_hook` does.
+_FILLER = re.compile(
+    r"(_|advance|and|apply|call|callback|closure|context|decorate|decorator|fn|func|handle|hooks?"
+    r"|impl|inner|interrupt|launch|recursively|run|stage|strategy|wrap|wrapped)+|.*wrapper|<.*>"
+)
+_LONGEST_CHAIN = 170
 
 
 class Site(NamedTuple):
@@ -75,15 +83,36 @@ def _describe(frames: list[FrameType]) -> Site:
     text = f"{os.path.basename(codes[own].co_filename)}:{frames[own].f_lineno}"
     if below and not (in_c10d[0] and len(names) == 1 + blocking):
         names = ["backward"] if names[-1] == "_engine_run_backward" else names
-        chain = names if len(names) <= 4 else [*names[:2], "...", names[-1]]
-        text += f" ({_package(below[0])}: {' > '.join(chain)})"
+        chain = names[0] if len(names) == 1 else _chain([frame.f_code for frame in below])
+        text += f" ({_package(below[0])}: {chain})"
     lines = [
         linecache.getline(f.f_code.co_filename, f.f_lineno or 0).strip() or str(f.f_lineno)
         for f in frames[own : own + 2]
     ]
     near, far = (zlib.crc32(ascii(facts).encode()) for facts in ([names, lines[0]], [names, lines]))
     from_autograd = codes[0].co_name == "_engine_run_backward"
-    return Site(clip(text, 200), near << 32 | far, blocking, from_autograd, pinned)
+    return Site(clip(text, _LONGEST_CHAIN + 80), near << 32 | far, blocking, from_autograd, pinned)
+
+
+def _chain(codes: list[CodeType]) -> str:
+    """The functions from a library's entry point down to the collective, in one line.
+
+    All calls below a trainer's `fit` share their outer frames, so the inner ones are kept.
+    """
+    steps = [code for code in codes[1:-1] if not _FILLER.fullmatch(code.co_name)]
+
+    def names(between: list[CodeType]) -> list[str]:
+        each = (code.co_name for code in (codes[0], *between, codes[-1]))
+        return [name for name, _ in itertools.groupby(each)]
+
+    chain = names(steps)
+    if len(" > ".join(chain)) > _LONGEST_CHAIN:
+        # Of each file, the function that was asked for and the one that calls the next file.
+        files = [list(run) for _, run in itertools.groupby(steps, lambda code: code.co_filename)]
+        chain = names([code for run in files for code in (run[0], run[-1])])
+    while len(" > ".join(chain)) > _LONGEST_CHAIN and len(chain) > 3:
+        chain[1:3] = ["..."]
+    return " > ".join(chain)
 
 
 _BELOW = ("torch", "commcheck", "contextlib")
