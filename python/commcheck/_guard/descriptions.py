@@ -4,10 +4,12 @@ import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from commcheck._guard import layouts
 from commcheck._guard.layouts import Spec
+
+T = TypeVar("T")
 
 EVERYBODY = -1  # as the receiver of what a rank sends
 _WORD = 2**64
@@ -77,6 +79,11 @@ def describe(
         description = Description(
             fields, fingerprint(fields | essentials), fingerprint(reduction) if reduction else 0
         )
+    if reader == layouts.NCCL and call in ("scatter", "gather") and peer is not None:
+        description = _with_part_layouts(description, call, ranks, place, peer, inputs, outputs)
+        if place == peer:  # The root's own part is copied by value.
+            inputs = _without(inputs, place) if call == "scatter" else []
+            outputs = _without(outputs, place) if call == "gather" else []
     if misread := layouts.misreading(call, inputs, outputs, reader):
         return with_flaw(description, "layout", misread, ranks[place])
     return description
@@ -120,14 +127,46 @@ def _compared(call: str, inputs: list[Spec], outputs: list[Spec]) -> list[Spec]:
         return inputs
     if call in ("scatter", "reduce_scatter_tensor"):
         return outputs[:1]
-    # NCCL gathers uneven parts, and then every rank lists all their shapes.
-    if call == "all_gather" and len({math.prod(each.shape) for each in outputs}) > 1:
-        return outputs
+    if layouts.is_uneven(call, outputs):
+        return outputs  # every rank lists all the shapes
     return inputs[:1]
 
 
+def _with_part_layouts(
+    description: Description,
+    call: str,
+    ranks: Sequence[int],
+    place: int,
+    root: int,
+    inputs: list[Spec],
+    outputs: list[Spec],
+) -> Description:
+    """NCCL moves each part as it lies, so the two ends of a link must agree, and no others."""
+    listed, own = (inputs, outputs) if call == "scatter" else (outputs, inputs)
+    if place == root:
+        parts = dict(zip(_without(ranks, root), _without(listed, root), strict=False))
+    else:
+        parts = {ranks[root]: own[0]}
+    orders = {peer: part.order() for peer, part in parts.items()}
+    texts = {
+        peer: f"a layout with strides in the order {order}" if order else "a contiguous layout"
+        for peer, order in orders.items()
+    }
+    unusual = {peer: text for peer, text in texts.items() if orders[peer]}
+    # Contiguous parts add nothing, so that they also match those of `gather_into_tensor`.
+    if (place == root) == (call == "scatter"):
+        balance = between_pairs(description.fields, ranks[place], unusual, {}).balance
+        return description._replace(balance=balance, sent=texts, received={})
+    balance = between_pairs(description.fields, ranks[place], {}, unusual).balance
+    return description._replace(balance=balance, sent={}, received=texts)
+
+
+def _without(values: Sequence[T], index: int) -> list[T]:
+    return [*values[:index], *values[index + 1 :]]
+
+
 def _message(call: str, specs: list[Spec], reader: str) -> Description | None:
-    if len(specs) != 1 or (reader != "nccl" and not specs[0].is_contiguous()):
+    if len(specs) != 1 or (reader != layouts.NCCL and not specs[0].is_contiguous()):
         return None
     dtype, shape = _name(specs[0].dtype), tuple(specs[0].shape)
     layout = _name_layout(specs, [specs[0].order()])
