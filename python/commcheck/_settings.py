@@ -1,5 +1,6 @@
 """The COMMCHECK_* environment variables, and time-outs as callers give them."""
 
+import math
 import numbers
 import os
 from datetime import timedelta
@@ -28,15 +29,21 @@ def seconds(timeout: object, name: str = "timeout") -> float:
         timeout = timeout.total_seconds()
     if isinstance(timeout, bool) or not isinstance(timeout, float | int | numbers.Real):
         raise TypeError(f"{name} must be seconds or a timedelta, not {type(timeout).__name__}")
-    if not float(timeout) > 0:
-        raise ValueError(f"{name} must be positive, not {timeout}")
-    return float(timeout)
+    try:
+        value = float(timeout)
+    except OverflowError:  # an integer beyond any float
+        value = -math.inf if timeout < 0 else math.inf
+    if not value > 0:
+        raise ValueError(f"{name} must be positive, not {value:g}")
+    return value
 
 
 def _duration(name: str) -> float | None:
     text = os.environ.get(name, "").strip()
     if not text:
         return None
+    if text.lower().removeprefix("+") in ("inf", "infinity"):
+        return math.inf
     try:
         duration = parse_duration(text)
     except ValueError as error:
