@@ -4,7 +4,6 @@ import ctypes
 import signal
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -177,13 +176,12 @@ def test_bad_arguments_are_refused(cupy):
         checksum(DATA)
 
 
-def test_self_test_passes_once_and_leaves_gpu_0_alone(emulator):
+def test_self_test_passes_once_and_leaves_gpu_0_alone(emulator, caplog):
     emulator.cupy.cuda.Device(1).use()
     array = emulator.cupy.asarray(VALUES[:999])
     emulator["devices_used"] = 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert checksum(array) == oracle(DATA[:999])
+    assert checksum(array) == oracle(DATA[:999])
+    assert not caplog.messages
     launches, allocations = emulator["launches"], emulator["allocations"]
     for _ in range(100):
         launch_digests([device_bytes(array)] * 3, CHUNK).wait()
@@ -195,21 +193,23 @@ def test_self_test_passes_once_and_leaves_gpu_0_alone(emulator):
     ("fault", "value", "reason"),
     [("skip_kernels", 1, "differ from the CPU's"), ("launch_error", 209, "CUDA error")],
 )
-def test_a_faulty_kernel_gives_one_warning_and_right_answers(emulator, fault, value, reason):
+def test_a_faulty_kernel_gives_one_warning_and_right_answers(
+    emulator, caplog, fault, value, reason
+):
     emulator[fault] = value
     array = emulator.cupy.asarray(VALUES)
-    with pytest.warns(RuntimeWarning, match=f"self-test on GPU 0.*{reason}") as caught:
-        assert [checksum(array), checksum(array)] == [oracle(DATA)] * 2
-    assert len(caught) == 1
+    assert [checksum(array), checksum(array)] == [oracle(DATA)] * 2
+    (warning,) = caplog.messages
+    assert "self-test on GPU 0" in warning and reason in warning
 
 
-def test_a_missing_module_gives_one_warning_for_all_devices(emulator, monkeypatch):
+def test_a_missing_module_gives_one_warning_for_all_devices(emulator, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "commcheck._native_cuda", None)
-    with pytest.warns(RuntimeWarning, match="COMMCHECK_CUDA=ON") as caught:
-        for device in (0, 1, 0):
-            with emulator.cupy.cuda.Device(device):
-                assert checksum(emulator.cupy.asarray(VALUES)) == oracle(DATA)
-    assert len(caught) == 1
+    for device in (0, 1, 0):
+        with emulator.cupy.cuda.Device(device):
+            assert checksum(emulator.cupy.asarray(VALUES)) == oracle(DATA)
+    (warning,) = caplog.messages
+    assert "COMMCHECK_CUDA=ON" in warning
 
 
 def test_the_deadline_holds_while_the_self_test_is_blocked(emulator, monkeypatch):

@@ -1,7 +1,6 @@
 """The kernel and the host path on a real GPU, against the CPU's checksum."""
 
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -26,9 +25,7 @@ def path(request, monkeypatch):
         monkeypatch.setattr(self_test, "_trusted", {0: None})
         return
     monkeypatch.setattr(self_test, "_trusted", {})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        checksum(torch.ones(1, device="cuda:0"))
+    checksum(torch.ones(1, device="cuda:0"))
     assert self_test._trusted[0], f"no kernel: {self_test._warned}"
 
 

@@ -4,8 +4,10 @@ import ctypes
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from checksum.torch_layouts import LAYOUTS, values_as_bytes
+from commcheck import checksum
 from commcheck._cuda import torch_arrays
 
 
@@ -31,7 +33,19 @@ def test_a_contiguous_tensor_is_not_copied():
 def test_tensors_without_dense_memory_are_refused():
     with pytest.raises(TypeError, match="dense"):
         torch_arrays.packed(torch.eye(2).to_sparse())
-    freed = torch.zeros(8)[2:]
-    freed.untyped_storage().resize_(0)  # As FSDP does between uses of a parameter.
-    with pytest.raises(TypeError, match="no memory"):
-        torch_arrays.packed(freed)
+    with FakeTensorMode(), pytest.raises(TypeError, match="FakeTensor"):
+        torch_arrays.packed(torch.zeros(8))
+
+
+@pytest.mark.parametrize("read", [torch_arrays.packed, checksum])
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t, lambda t: t[2:], lambda t: t.T, lambda t: t[:, 3], lambda t: t[3, 3].expand(99)],
+)
+@pytest.mark.parametrize("left", [0, 4, 63])
+def test_a_storage_that_has_shrunk_is_refused(read, view, left):
+    tensor = view(torch.zeros(4, 4))
+    read(tensor)
+    tensor.untyped_storage().resize_(left)  # As FSDP does between uses of a parameter.
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        read(tensor)

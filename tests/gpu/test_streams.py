@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 import time
-import warnings
 import weakref
+from logging.handlers import BufferingHandler
 from unittest import mock
 
 import pytest
@@ -18,6 +18,7 @@ from commcheck import (
     MismatchError,
     MissingRankError,
     RankError,
+    _log,
     _torch_cuda,
     safe_all_gather,
     safe_barrier,
@@ -177,12 +178,11 @@ def test_a_rank_without_the_cuda_module_warns_once_and_agrees_with_the_others(ra
     shorten_stretches()
     if rank == 1:
         sys.modules["commcheck._native_cuda"] = None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        gathered = safe_all_gather(filled(rank, 100_001 * (rank + 1)), ragged=True)
-        assert safe_broadcast(filled(rank), 1).unique().tolist() == [1]
+    _log.logger.addHandler(log := BufferingHandler(100))
+    gathered = safe_all_gather(filled(rank, 100_001 * (rank + 1)), ragged=True)
+    assert safe_broadcast(filled(rank), 1).unique().tolist() == [1]
     assert [t.unique().tolist() for t in gathered] == [[r] for r in range(setting.size)]
-    assert sum("COMMCHECK_CUDA=ON" in str(each.message) for each in caught) == (rank == 1)
+    assert sum("COMMCHECK_CUDA=ON" in each.getMessage() for each in log.buffer) == (rank == 1)
 
 
 @on(*with_stand_ins(ALONE))

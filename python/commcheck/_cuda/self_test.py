@@ -1,13 +1,13 @@
 """Decides once per device whether the kernel may be trusted there."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from importlib import import_module
 
 import numpy as np
 
+from commcheck import _log
 from commcheck._cuda.host_path import host_digests
 from commcheck._cuda.library import ArrayLibrary
 from commcheck._cuda.pending import Job, wait_for_gpu
@@ -91,8 +91,6 @@ def _self_test(kernel: Kernel, library: ArrayLibrary, device: int) -> None:
 def _warn_once(reason: str) -> None:
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(
-            f"commcheck copies CUDA arrays to the host to check them, which is slow: {reason}.",
-            RuntimeWarning,
-            stacklevel=2,
+        _log.warn(
+            f"commcheck copies CUDA arrays to the host to check them, which is slow: {reason}."
         )

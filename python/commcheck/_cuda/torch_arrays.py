@@ -61,14 +61,10 @@ def strides(array: torch.Tensor) -> tuple[int, ...]:
 
 
 def packed(array: torch.Tensor) -> torch.Tensor:
-    if array.layout != torch.strided or array.is_nested or array.is_quantized:
-        raise TypeError("expected a dense tensor, not a sparse, nested or quantized one")
-    # Reading through a null pointer would kill the CUDA context, and the job with it.
-    if array.numel() and not (array.data_ptr() and array.untyped_storage().nbytes()):
-        raise TypeError(
-            f"this {type(array).__name__} has no memory of its own; pass a plain tensor, "
-            "such as a DTensor's to_local()"
-        )
+    # Reading beyond the storage could kill the CUDA context, and the job with it.
+    _arrays.require_dense(array)
+    if array.numel() and not array.data_ptr():
+        raise TypeError(f"this {type(array).__name__} has no memory of its own")
     if array.is_contiguous() and not array.is_conj() and not array.is_neg():
         return array
     return array.detach().clone(memory_format=torch.contiguous_format)
