@@ -9,6 +9,7 @@ import random
 import signal
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 import commcheck
-from commcheck import _hooks
 from commcheck.testing import Lost
 from commcheck.testing._launch import launch
+from commcheck.testing._transports import damaged_transports
 
 CALLS = ["str", "broadcast", "gather", "all_gather", "ragged", "object", "barrier"]
 FAULTS = [None] * 8 + ["slow", "tag", "argument", "flip"]
@@ -120,11 +121,10 @@ def play(rank, step, group):
     if struck in ("kill", "stop"):
         os.kill(os.getpid(), signal.SIGKILL if struck == "kill" else signal.SIGSTOP)
     options |= {"tag": {"tag": "b"}, "argument": {"timeout": -1}}.get(struck, {})
-    # All ranks need a hook or none, since it decides whether small payloads ride in the record.
-    hook = flip_once(step.seed) if struck else lambda sender, data: None
-    _hooks.on_receive[:] = [hook] if step.fault == "flip" else []
+    damage = flip_once(step.seed) if struck else None
     try:
-        received = step.perform(rank, **options)
+        with damaged_transports(damage) if step.fault == "flip" else nullcontext():
+            received = step.perform(rank, **options)
     except commcheck.CommCheckError as error:
         assert type(error) is ERRORS.get(step.fault), (step, error)
         tie = step.fault == "tag" and len(step.members) == 2
@@ -137,7 +137,7 @@ def play(rank, step, group):
 
 
 def flip_once(seed):
-    """A hook that flips one random bit of the first bytes that it is shown."""
+    """Damage that flips one random bit of the first bytes that it is shown."""
     dice, pending = random.Random(seed), [True]
 
     def flip(sender, data):

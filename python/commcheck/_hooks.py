@@ -6,9 +6,6 @@ from typing import Any
 # Called at the start of each checked call with the operation's name and the process group or None.
 before_call: list[Callable[[str, object], None]] = []
 
-# Called with the sender's global rank and the bytes just received, before they are verified.
-on_receive: list[Callable[[int, memoryview], None]] = []
-
 # Called while a checked call waits. An exception ends the call.
 while_waiting: list[Callable[[], None]] = []
 

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import strikes
 from commcheck import (
     CorruptionError,
-    _hooks,
     safe_all_gather,
     safe_barrier,
     safe_broadcast,
@@ -20,6 +19,7 @@ from commcheck import (
 from commcheck._agreement.store import Connection
 from commcheck._transfer import routing
 from commcheck.testing._launch import launch
+from commcheck.testing._transports import damaged_transports
 from settings import ROUTES, on
 from verdicts import attempt, one_verdict
 
@@ -168,11 +168,11 @@ def test_misplaced_chunks(rank, setting):
             got = np.frombuffer(data, np.uint8).reshape(6, CHUNK)
             got[:] = pending.pop()(got, call)
 
-    _hooks.on_receive.append(damage)
     for call, kind in enumerate(DAMAGE.values(), start=1):
         collective = safe_gather if call % 2 else safe_all_gather
         pending[:] = [kind]
-        with pytest.raises(CorruptionError, match=f"bytes {CHUNK}-{4 * CHUNK - 1} of") as caught:
+        where = f"bytes {CHUNK}-{4 * CHUNK - 1} of"
+        with damaged_transports(damage), pytest.raises(CorruptionError, match=where) as caught:
             collective(rows(rank, call))
         assert caught.value.ranks == (0, 1)
         for sender, got in enumerate(collective(rows(rank, call)) or []):
@@ -185,8 +185,8 @@ def test_whole_payloads_in_each_others_slots(rank):
         if rank == 0:
             data[:] = rows(3 - sender, 0).tobytes()
 
-    _hooks.on_receive.append(swap)
-    with pytest.raises(CorruptionError, match="from ranks 1-2 changed on their way to rank 0"):
+    link = "from ranks 1-2 changed on their way to rank 0"
+    with damaged_transports(swap), pytest.raises(CorruptionError, match=link):
         safe_gather(rows(rank, 0))
 
 

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commcheck
-from commcheck import CorruptionError, _hooks, safe_all_gather, safe_broadcast, safe_gather
+from commcheck import CorruptionError, safe_all_gather, safe_broadcast, safe_gather
 from commcheck._cuda.host_path import host_digests
 from commcheck._transfer import plan
 from commcheck._transfer.gpu import checksums, over_nccl
 from commcheck._transfer.gpu.exchange import spans_of
+from commcheck.testing._transports import damaged_transports
 from gpu.helpers import STRETCH, shorten_stretches
 from gpu.stand_in import kernel, nccl, tensors
 from settings import CPU_OVER_NCCL, CUDA_OVER_GLOO, NCCL, NCCL_PAIR, on, with_stand_ins
@@ -25,6 +26,17 @@ SIZES = [0, 1, 5000, STRETCH - 1, STRETCH, STRETCH + 1, 2 * STRETCH, 3 * STRETCH
 
 def noise(seed, size):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+def flip_at(origin, offset):
+    def flip(sender, data):
+        nonlocal offset
+        if sender == origin:
+            if 0 <= offset < len(data):
+                data[offset] ^= 1
+            offset -= len(data)
+
+    return flip
 
 
 def shorten_stretches_below_chunks():
@@ -62,14 +74,10 @@ def test_a_changed_bit_is_found_in_a_chunk_that_spans_stretches(rank, setting):
     size = 7 * STRETCH + 5
     mine = torch.tensor(noise(rank, size), device="cuda")
     for at, where in [(0, "0-262143"), (2 * STRETCH, "0-262143"), (size - 1, f"262144-{size - 1}")]:
-
-        def flip(sender, data, at=at):
-            data[at] ^= (rank, sender) == (2, 1)
-
-        _hooks.on_receive[:] = [flip]
-        with pytest.raises(CorruptionError, match=f"rank 2 .* from rank 1 within bytes {where} of"):
+        link = f"rank 2 .* from rank 1 within bytes {where} of"
+        damage = flip_at(1, at) if rank == 2 else None
+        with damaged_transports(damage), pytest.raises(CorruptionError, match=link):
             safe_all_gather(mine)
-        _hooks.on_receive.clear()
         safe_all_gather(mine)
 
 

@@ -1,20 +1,23 @@
 import time
 
+import numpy as np
 import pytest
 
-from commcheck import _hooks
+from commcheck import (
+    CorruptionError,
+    _hooks,
+    safe_all_gather,
+    safe_broadcast,
+    safe_broadcast_str,
+)
+from commcheck._native import crc32c, host
 from commcheck.testing import DeadRank, FlippedBit, LateRank, Lost, RanksFailed, run_ranks
 
 
-def checked_call(operation="safe_broadcast", senders=()):
-    """Drives the hooks as a checked call does, and returns the bytes from each sender."""
+def checked_call(operation="safe_broadcast"):
+    """Begins as a checked call does, and needs no other rank."""
     for hook in _hooks.before_call:
         hook(operation, None)
-    received = [bytearray(size) for _, size in senders]
-    for (sender, _), data in zip(senders, received, strict=True):
-        for hook in _hooks.on_receive:
-            hook(sender, memoryview(data))
-    return received
 
 
 def test_a_late_rank_sleeps_at_the_chosen_call():
@@ -46,14 +49,42 @@ def test_a_dead_rank_dies_at_the_chosen_call(capsys):
     assert "[rank 0] 2" not in out
 
 
-@pytest.mark.ranks(2, faults=[FlippedBit(1, call=2, sender=2)])
-def test_exactly_one_bit_flips(rank):
-    senders = [(0, 8), (2, 0), (2, 8), (2, 8)]
-    flipped = [
-        [int.from_bytes(data, "big").bit_count() for data in checked_call(senders=senders)]
-        for _ in range(3)
-    ]
-    assert flipped == [[0, 0, 0, 0], [0, 0, rank, 0], [0, 0, 0, 0]]
+def on_each_route(ranks, *faults):
+    marks = [pytest.mark.ranks(ranks, hosts=hosts, faults=faults) for hosts in (1, 2, ranks)]
+    return pytest.mark.parametrize("route", [pytest.param(i, marks=m) for i, m in enumerate(marks)])
+
+
+@on_each_route(4, FlippedBit(2, call=2), FlippedBit(1, call=4))
+def test_exactly_one_bit_flips_and_is_not_passed_on(rank, route):
+    for victim in (2, 1):
+        safe_broadcast(data := np.zeros(5 << 20, np.uint8))
+        with pytest.raises(CorruptionError) as caught:
+            safe_broadcast(data)
+        assert caught.value.ranks == (0, victim)
+        assert np.unpackbits(data).sum() == (rank == victim)
+
+
+@on_each_route(3, FlippedBit(1, sender=0), FlippedBit(2, operation="safe_broadcast_str"))
+def test_small_payloads_are_struck_too(rank, route):
+    with pytest.raises(CorruptionError, match="from rank 0 changed on their way to rank 1"):
+        safe_all_gather(np.zeros(1))
+    safe_all_gather(np.zeros(1))
+    with pytest.raises(CorruptionError, match="from rank 0 changed on their way to rank 2"):
+        safe_broadcast_str("short")
+    assert safe_broadcast_str("short" * (rank == 0)) == "short"
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_only_the_transports_own_checksum_finds_the_bit(hosts):
+    def without_checksums(rank):
+        safe_broadcast(data := np.zeros(100_000, np.uint8))
+        real_digests, real_extend = host.Stream.digests, crc32c.extend
+        host.Stream.digests = lambda stream: [[0] * len(row) for row in real_digests(stream)]
+        # Records are bytes, and keep their checksum.
+        crc32c.extend = lambda part, *crc: real_extend(part, *crc) * isinstance(part, bytes)
+        return int(safe_broadcast(data).sum())
+
+    assert run_ranks(without_checksums, 2, hosts=hosts, faults=[FlippedBit(1, call=2)]) == [0, 1]
 
 
 @pytest.mark.parametrize(

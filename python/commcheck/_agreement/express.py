@@ -12,7 +12,7 @@ from commcheck._agreement.process import public_call_site
 from commcheck._agreement.record import ENCLOSED, MAX_TAG, sign_call
 from commcheck._agreement.world import session_of
 from commcheck._clock import now
-from commcheck._hooks import before_call, on_receive
+from commcheck._hooks import before_call
 from commcheck._wording import name_exception
 
 
@@ -20,7 +20,7 @@ def express_broadcast(
     name: str, payload: bytes, src: Any, group: Any, timeout: Any, tag: Any
 ) -> bytes | None:
     """What `src` encloses, or None. `payload` is empty where there is nothing short to send."""
-    if before_call or on_receive:
+    if before_call:
         return None
     session = session_of(group)
     meeting = session.meeting

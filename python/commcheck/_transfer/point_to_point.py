@@ -35,9 +35,8 @@ def relay(call: Call, plan: Plan, payloads: Payloads, hops: Sequence[Hop]) -> Di
     if not hops:
         return {}
     session = call.session
-    patience = timedelta(seconds=min(max(call.remaining, 0) + _MARGIN, _LONGEST))
     job = Job(
-        lambda: _run(_torch.backend(session.live_group(), "cpu"), plan, payloads, hops, patience)
+        lambda: run_hops(call, _torch.backend(session.live_group(), "cpu"), plan, payloads, hops)
     )
 
     def finished(seconds: float) -> bool:
@@ -82,21 +81,23 @@ class _Digester:
             self._room -= len(head)
 
 
-def _messages(parts: list[Bytes]) -> Iterator[tuple[Bytes, Any]]:
+def messages_of(parts: list[Bytes]) -> Iterator[tuple[Bytes, Any]]:
     for part in parts:
         for start in range(0, len(part), _MESSAGE_BYTES):
             data = part[start : start + _MESSAGE_BYTES]
             yield data, _arrays.as_tensor(data)
 
 
-def _run(
-    backend: Any, plan: Plan, payloads: Payloads, hops: Sequence[Hop], patience: timedelta
+def run_hops(
+    call: Call, backend: Any, plan: Plan, payloads: Payloads, hops: Sequence[Hop]
 ) -> Digests:
+    """Blocks, so it runs in a job."""
+    patience = timedelta(seconds=min(max(call.remaining, 0) + _MARGIN, _LONGEST))
     # With every receive posted first, no sender waits for a receiver to get round to it.
     posted = [
         [
             (data, tensor, None if origin is None else backend.recv([tensor], origin, _TAG))
-            for data, tensor in _messages(payloads[sender])
+            for data, tensor in messages_of(payloads[sender])
         ]
         for sender, origin, _ in hops
     ]

@@ -1,17 +1,14 @@
 """Moves payloads whose sizes all ranks have agreed on, and confirms them."""
 
-from commcheck import _hooks, _torch
+from commcheck import _torch
 from commcheck._agreement import MAX_PAYLOAD, Call
 from commcheck._transfer.confirmation import confirm
 from commcheck._transfer.plan import Pattern, Payloads, Plan, size_of
-from commcheck._transfer.point_to_point import digest
 from commcheck._transfer.routing import move_on_hosts
 
 
 def record_room(call: Call, pattern: Pattern) -> int:
     """The most bytes that ride in a sender's record and so need no transfer."""
-    if _hooks.on_receive:
-        return 0  # a record is verified before a test's fault could touch it
     return MAX_PAYLOAD if pattern is Pattern.BROADCAST else call.session.share
 
 
@@ -31,10 +28,4 @@ def transfer(call: Call, plan: Plan, payloads: Payloads) -> None:
         digests, hint = move_staged(call, plan, payloads), COLLECTIVE_HINT
     else:
         digests = move_on_hosts(call, plan, payloads) if payloads else {}
-    for hook in _hooks.on_receive:
-        for sender in payloads.keys() - {session.place}:
-            parts = payloads[sender]
-            for part in parts:
-                hook(session.ranks[sender], part.data)
-            digests[sender] = digest(parts, plan.chunk_bytes(size_of(parts)))
     confirm(call, plan, payloads, digests, hint)

@@ -4,6 +4,8 @@ import math
 import os
 import signal
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 
 from commcheck import _hooks
@@ -92,7 +94,6 @@ class ArmedFault:
         self._due = False
         self._struck = False
         _hooks.before_call.append(self._before_call)
-        _hooks.on_receive.append(self._on_receive)
 
     def _before_call(self, operation: str, group: object) -> None:
         counts = self._fault.operation in (None, operation)
@@ -101,7 +102,7 @@ class ArmedFault:
         if self._due:
             self._struck = self._fault._strike_at_start()
 
-    def _on_receive(self, sender: int, data: memoryview) -> None:
+    def damage(self, sender: int, data: memoryview) -> None:
         if self._due and not self._struck:
             self._struck = self._fault._strike_received(sender, data)
 
@@ -114,3 +115,22 @@ class ArmedFault:
         else:
             why = "the rank received no such bytes in that call"
         raise AssertionError(f"{self._fault} never struck: {why}")
+
+
+@contextmanager
+def armed(faults: Sequence[Fault], rank: int) -> Iterator[None]:
+    """Lets those of a run's faults strike that are meant for this rank."""
+    own = [ArmedFault(fault) for fault in faults if fault.rank == rank]
+
+    def damage(sender: int, data: memoryview) -> None:
+        for fault in own:
+            fault.damage(sender, data)
+
+    with ExitStack() as stack:
+        if receivers := {fault.rank for fault in faults if isinstance(fault, FlippedBit)}:
+            from commcheck.testing._transports import damaged_transports  # imports torch
+
+            stack.enter_context(damaged_transports(damage if rank in receivers else None))
+        yield
+    for fault in own:
+        fault.require_struck()

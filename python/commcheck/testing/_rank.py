@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from commcheck import _hooks
 from commcheck.testing import _linux
-from commcheck.testing._faults import ArmedFault, FlippedBit
+from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
 from commcheck.testing._job import Job, Outcome
 from commcheck.testing._store import Rendezvous
@@ -106,15 +106,10 @@ def _run(job: Job, rank: int, links: Links) -> Outcome:
     # A rank that ends while another still connects to it would fail that one's start.
     links.all_ready.let_go()
     links.all_ready.wait()
-    faults = [ArmedFault(fault) for fault in job.faults if fault.rank == rank]
-    if any(isinstance(fault, FlippedBit) for fault in job.faults):
-        # With a hook, small payloads leave the record too, and all ranks must agree on that.
-        _hooks.on_receive.append(lambda sender, data: None)
-    result = fn(rank)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
-    for fault in faults:
-        fault.require_struck()
+    with armed(job.faults, rank):
+        result = fn(rank)
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
     try:
         pickled = cloudpickle.dumps(result)
     except Exception as error:

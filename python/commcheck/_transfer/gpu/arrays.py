@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
-from commcheck import _hooks, _torch
+from commcheck import _torch
 from commcheck._agreement import Call
 from commcheck._cuda import DeviceBytes, Gpu, wait_for_gpu
 from commcheck._cuda.self_test import trusted_kernel
 from commcheck._transfer.confirmation import confirm
-from commcheck._transfer.gpu.checksums import digests_of
 from commcheck._transfer.gpu.lane import Lane, Meet
 from commcheck._transfer.gpu.over_host import OverHost
 from commcheck._transfer.gpu.over_nccl import OverNccl
-from commcheck._transfer.plan import Digests, Plan
+from commcheck._transfer.plan import Plan
 
 
 def transfer_arrays(
@@ -45,21 +42,5 @@ def transfer_arrays(
 
     with Lane(call, gpu) as lane:
         digests = lane.prepare(prepare, meet).move()
-        if _hooks.on_receive:
-            digests |= lane.run(lambda: _apply_hooks(call, lane, plan, views))
     lengths = {sender: [range(size)] for sender, size in sizes.items()}
     confirm(call, plan, lengths, digests, route.hint)
-
-
-def _apply_hooks(call: Call, lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes]) -> Digests:
-    """Lets a test's fault change what has arrived in device memory."""
-    library, session = lane.gpu.library, call.session
-    received = {sender: view for sender, view in views.items() if sender != session.place}
-    for sender, view in received.items():
-        data = np.empty(view.size, np.uint8)
-        library.copy_to_host(view.flat(), data)
-        for hook in _hooks.on_receive:
-            hook(session.ranks[sender], data.data)
-        library.copy_from_host(view.flat(), data)
-        lane.drain("a copy")
-    return digests_of(lane, plan, received)

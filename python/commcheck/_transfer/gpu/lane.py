@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar, cast
 
+from commcheck import _log
 from commcheck._agreement import Call, TransferFailed, total
 from commcheck._cuda import Gpu, wait_for_gpu
 from commcheck._transfer.gpu.prompt_job import PromptJob
@@ -19,8 +19,6 @@ Meet: TypeAlias = Callable[[bytes], Sequence[bytes]]
 # A rank whose GPU needs longer goes to the round without it, and all pay for one more round.
 _PROMPT = 0.05
 
-_log = logging.getLogger("commcheck")
-
 
 class _Abandoned(Exception):
     """The call has ended without its job."""
@@ -31,7 +29,7 @@ class Lane:
 
     def __init__(self, call: Call, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._call = call
+        self.call = call
         self._abandoned = False
         self._launched = False  # a collective
         self._awaited = ""  # the work that the job is polling for
@@ -55,12 +53,12 @@ class Lane:
             return work()
 
         job = self._job(after_earlier_work)
-        if ready := job.wait(min(_PROMPT, self._call.remaining)):
+        if ready := job.wait(min(_PROMPT, self.call.remaining)):
             self._raise_failure()
         if total(meet(bytes([not ready]))):
             self._follow(job.wait)
             self._raise_failure()
-            self._call.step("prepare")
+            self.call.step("prepare")
         return job.result()
 
     def run(self, work: Callable[[], T]) -> T:
@@ -78,10 +76,10 @@ class Lane:
         except BaseException as error:
             # A `finally` that destroys the group would block before the traceback is printed.
             if self._launched:
-                _log.warning(
-                    "commcheck: rank %d leaves an NCCL transfer unfinished, so "
-                    "destroy_process_group and waiting for GPU %d may block: %s: %s",
-                    *(self._call.session.rank, self.gpu.device, type(error).__name__, error),
+                _log.warn(
+                    f"commcheck: rank {self.call.session.rank} leaves an NCCL transfer unfinished, "
+                    f"so destroy_process_group and waiting for GPU {self.gpu.device} may block: "
+                    f"{type(error).__name__}: {error}"
                 )
             raise
         return job.result()
@@ -131,10 +129,10 @@ class Lane:
         def finished_or_noted(seconds: float) -> bool:
             if finished(seconds):
                 return True
-            self._call.moving = self._whereabouts()
+            self.call.moving = self._whereabouts()
             return False
 
-        self._call.move(f"moving data on GPU {self.gpu.device}", finished_or_noted)
+        self.call.move(f"moving data on GPU {self.gpu.device}", finished_or_noted)
 
     def _whereabouts(self) -> str:
         if awaited := self._awaited:
