@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck import _clock
 from commcheck._agreement.process import DEAD, RUNNING, STOPPED, Identity
 from commcheck._agreement.questions import Registration, ask
+from commcheck._agreement.store_loss import report_store_loss as report_store_loss
 from commcheck._agreement.verdict import MISSING, Verdict
 from commcheck._wording import (
     group_ranks,
@@ -105,27 +106,6 @@ def write_report(
     lines = table_of(doing, 5) + table(rows, _MOST_SHOWN)
     headline = f"{title} waited {name_seconds(waited)} for {what}"
     return Verdict(MISSING, (), culprits, message(headline, lines))
-
-
-def store_lost(call: Call, reason: str) -> Verdict:
-    # Before the ranks have met, the store's host may well have left because this rank was late.
-    suspects = call.session.places if call.session.hosts else ()
-    return report_store_loss(call.title, call.session.watcher, suspects, reason)
-
-
-def report_store_loss(title: str, watcher: Watcher, ranks: Collection[int], reason: str) -> Verdict:
-    lines = [f"  {reason}"]
-    ailing = {
-        rank: "killed or finished" if state == DEAD else "stopped"
-        for rank, state in watcher.neighbours().items()
-        if state in (DEAD, STOPPED)
-    }
-    if watcher.store_host is None:
-        lines += table_of({rank: f"on this machine, {text}" for rank, text in ailing.items()}, 4)
-        lines += ["  Its host (rank 0, or torchrun's first agent) has ended or cannot be reached."]
-        lines += ["  If rank 0 merely finishes first, end the program with safe_barrier()."]
-    left = [rank for rank in ranks if rank == watcher.store_host]
-    return Verdict(MISSING, (), left, message(f"{title} cannot reach the job's store", lines))
 
 
 def look_for(

@@ -11,6 +11,7 @@ from commcheck._agreement import inquiry, process
 from commcheck._agreement.meeting import WARNING, Meeting
 from commcheck._agreement.record import seal, unseal
 from commcheck._agreement.store import Connection, StoreLost
+from commcheck._agreement.store_loss import store_lost
 from commcheck._agreement.store_rounds import Decide, StoreRounds, await_verdict, propose_verdict
 from commcheck._agreement.verdict import CLOSED, DAMAGE, Verdict
 from commcheck._wording import message
@@ -182,4 +183,4 @@ class StoreMeeting(Meeting):
 
     def _without_store(self, call: Call, lost: StoreLost) -> Verdict:
         self._wake_host()
-        return self._kept_report or inquiry.store_lost(call, str(lost))
+        return self._kept_report or store_lost(call, str(lost))
