@@ -7,7 +7,8 @@ first, and leaves it to the caller to judge a contradiction.
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 ENVIRONMENT = "environment"  # RANK and WORLD_SIZE set by a script or by Kubernetes
 TORCHRUN = "torchrun"
@@ -35,6 +36,8 @@ class Claim:
     local_size: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
+    first_on_master: bool | None = None
+    """Whether this is the first process on `master_addr`, where rank 0 need not be there."""
     job_id: str | None = None
     """The same on every rank of one launch."""
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -45,8 +48,11 @@ class Claim:
 
 def claims(environ: Mapping[str, str] = os.environ) -> list[Claim]:
     """The claims of every launcher that left a trace, innermost first."""
-    found = (_torch(environ), _open_mpi(environ), _mpich(environ), _slurm(environ))
-    return [claim for claim in found if claim is not None]
+    mpi, slurm = (_open_mpi(environ), _mpich(environ)), _slurm(environ)
+    if slurm and any(mpi):
+        # The step is that of mpirun's daemons, and may lack the node on which mpirun runs rank 0.
+        slurm = replace(slurm, master_addr=None, first_on_master=None)
+    return [claim for claim in (_torch(environ), *mpi, slurm) if claim is not None]
 
 
 def agent_hosts_store(environ: Mapping[str, str]) -> bool:
@@ -112,18 +118,53 @@ def _slurm(environ: Mapping[str, str]) -> Claim | None:
         "job_id": "SLURM_JOB_ID",
     }
     tasks, nodes = variables["local_size"], variables["master_addr"]
+    on_node = _tasks_on_node(environ.get(tasks, ""), environ.get("SLURM_NODEID", ""))
+    # The node's own list of tasks holds also where SLURM_NODEID is no index into the counts.
+    if own := environ.get("SLURM_GTIDS"):
+        tasks = variables["local_size"] = "SLURM_GTIDS"
+        on_node = str(len(own.split(",")))
     decoded = {
-        tasks: _tasks_on_node(environ.get(tasks, ""), environ.get("SLURM_NODEID", "")),
+        tasks: on_node,
         nodes: first_host(environ.get(nodes, "")),
         "SLURM_JOB_ID": f"{environ.get('SLURM_JOB_ID', '')}.{environ['SLURM_STEP_ID']}",
     }
-    return _read(SLURM, {**environ, **decoded}, variables)
+    claim = _read(SLURM, {**environ, **decoded}, variables)
+    return replace(claim, first_on_master=_is_first_task_on_first_node(claim, environ))
+
+
+def _is_first_task_on_first_node(claim: Claim, environ: Mapping[str, str]) -> bool | None:
+    """No variable names rank 0's node: topology order or `-m arbitrary` may put it anywhere."""
+    if claim.master_addr is None or claim.local_rank is None:
+        return None
+    if name := environ.get("SLURMD_NODENAME"):
+        return claim.local_rank == 0 and name == claim.master_addr
+    if index := environ.get("SLURM_NODEID"):
+        return claim.local_rank == 0 and index == "0"
+    return None
 
 
 def _in_srun(environ: Mapping[str, str]) -> bool:
     """A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is a single process."""
     step = environ.get("SLURM_STEP_ID", "")
-    return "SLURM_PROCID" in environ and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    in_step = "SLURM_PROCID" in environ and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    return in_step and not _typed_into_shell(environ)
+
+
+def _typed_into_shell(environ: Mapping[str, str]) -> bool:
+    """Whether task 0 is a shell from `srun --pty`, so that no other task runs this command.
+
+    The variable cannot tell alone: steps started from that shell, or from salloc's, inherit it.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"] != "0":
+        return False
+    try:
+        task = int(environ["SLURM_TASK_PID"])
+        after_name = Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2]
+        _, _, group, _, terminal, *_ = after_name.split()
+    except (KeyError, ValueError, OSError):
+        return True
+    # Only an interactive shell has a terminal and gives each command its own process group.
+    return int(terminal) != 0 and int(group) != os.getpgrp()
 
 
 def _first_set(environ: Mapping[str, str], preferred: str, fallback: str) -> str:

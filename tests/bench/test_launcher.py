@@ -1,3 +1,8 @@
+import os
+import pty
+import subprocess
+import sys
+
 import pytest
 
 from commcheck._launcher import claims, first_host
@@ -47,3 +52,55 @@ def test_bad_values_are_reported_with_their_variable():
 )
 def test_first_host(nodelist, host):
     assert first_host(nodelist) == host
+
+
+def test_the_nodes_own_tasks_outrank_the_table():
+    (claim,) = claims(SRUN | {"SLURM_NODEID": "0", "SLURM_GTIDS": "16,17"})
+    assert claim.local_size == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "first"),
+    [
+        ({"SLURM_LOCALID": "0", "SLURMD_NODENAME": "gpu07"}, True),
+        ({"SLURM_LOCALID": "1", "SLURMD_NODENAME": "gpu07"}, False),
+        ({"SLURM_LOCALID": "0", "SLURMD_NODENAME": "gpu08", "SLURM_NODEID": "0"}, False),
+        ({"SLURM_LOCALID": "0", "SLURM_NODEID": "0"}, True),
+    ],
+)
+def test_the_first_task_on_the_first_node_may_have_any_rank(variables, first):
+    assert claims(SRUN | variables)[0].first_on_master is first
+
+
+PTY = SRUN | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "40000"}
+
+
+def test_only_task_0_can_be_the_shell_of_srun_pty():
+    assert claims(PTY) == []
+    assert len(claims(PTY | {"SLURM_PROCID": "1"})) == 1
+
+
+@pytest.mark.parametrize(
+    ("terminal", "job_control", "launched"),
+    [(True, True, False), (True, False, True), (False, True, True)],
+    ids=["typed into a shell", "a script under --pty", "a step started from the shell"],
+)
+def test_a_shell_is_told_from_a_task_that_inherits_its_variables(terminal, job_control, launched):
+    task = f"""
+import fcntl, os, termios
+from commcheck._launcher import claims
+if {terminal}:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.environ["SLURM_TASK_PID"] = str(os.getpid())
+if os.fork():
+    os.wait()
+else:
+    if {job_control}:
+        os.setpgid(0, 0)
+    print(bool(claims()))
+"""
+    screen, keyboard = pty.openpty()
+    with open(screen, "rb"), open(keyboard, "rb") as stdin:
+        options = {"stdin": stdin, "env": os.environ | PTY, "start_new_session": True}
+        output = subprocess.check_output([sys.executable, "-c", task], timeout=60, **options)
+    assert output.decode().strip() == str(launched)

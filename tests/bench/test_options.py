@@ -92,6 +92,8 @@ def test_bandwidths(text):
         ("-e 8X", "unit 'x'"),
         ("-n 0", "whole number from 1"),
         ("-G 100", "CUDA graphs"),
+        ("-x 3", "from 0 to 2"),
+        ("-V 0", "from 1 to 128"),
         ("--duration 0", "longer than 0"),
         ("--min-busbw nan", "not a bandwidth"),
         ("--tolerance 25", "0.25 or 25%"),
@@ -137,6 +139,25 @@ def test_srun_needs_no_wrapper(monkeypatch):
     assert first.port != second.port
 
 
+@pytest.mark.parametrize("mpi", ["OMPI_COMM_WORLD", "PMI"])
+def test_the_step_of_mpiruns_daemons_gives_no_address(monkeypatch, mpi):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("commcheck._bench.mpi.ask_pmix", lambda: None)
+    found = claims(SRUN | {f"{mpi}_RANK": "7", f"{mpi}_SIZE": "8", "MPI_LOCALRANKID": "0"})
+    with pytest.raises(Abort, match="set MASTER_ADDR"):
+        under_launcher(launching_claim(found), found, 1)
+
+
+def test_nccl_tests_newer_flags_and_its_device(monkeypatch, capsys):
+    monkeypatch.setenv("NCCL_TESTS_DEVICE", "2")
+    options = parse_options(["-x", "1", "-V", "16"])
+    assert (options.workload.cta_policy, options.first_gpu) == (1, 2)
+    monkeypatch.setenv("NCCL_TESTS_DEVICE", "cuda:2")
+    with pytest.raises(SystemExit):
+        parse_options([])
+    assert "NCCL_TESTS_DEVICE: 'cuda:2' is not" in capsys.readouterr().err
+
+
 def test_a_script_that_hides_the_launchers_ranks_fails():
     with pytest.raises(Abort, match=r"Slurm started 4 processes .* only 1 would join") as stop:
         launching_claim(claims(SRUN | {"RANK": "0", "WORLD_SIZE": "1"}))
@@ -161,6 +182,10 @@ def test_a_baseline_as_editors_save_it(tmp_path, encoding):
         (json.dumps(BASELINE | {"job": {}}), "'ranks' is missing"),
         (json.dumps(BASELINE | {"results": [RESULT | {"median_us": "1"}]}), "median_us is '1'"),
         (json.dumps(BASELINE | {"results": [RESULT | {"median_us": 9**400}]}), "damaged"),
+        (json.dumps(BASELINE | {"results": [RESULT | {"median_us": 5e-324}]}), "5e-324, not"),
+        (json.dumps(BASELINE | {"results": [RESULT | {"median_us": 1e308}]}), "damaged"),
+        (json.dumps(BASELINE | {"job": {"ranks": 2, "backend": "\x1b[2J\n" * 999}}), "x1b"),
+        (json.dumps(BASELINE | {"version": "9" * 9999}), "version is"),
         (json.dumps(BASELINE | {"results": []}), "none of this run's"),
         (json.dumps(BASELINE | {"job": {"ranks": 8, "backend": "nccl"}}), "8 ranks on nccl"),
     ],
@@ -168,5 +193,6 @@ def test_a_baseline_as_editors_save_it(tmp_path, encoding):
 def test_a_baseline_that_cannot_gate(tmp_path, text, cause):
     path = tmp_path / "baseline.json"
     path.write_text(text)
-    with pytest.raises(Abort, match=cause):
+    with pytest.raises(Abort, match=cause) as stop:
         read_baseline(path).require_comparable(plan(""), 2, "gloo")
+    assert str(stop.value).isprintable() and len(str(stop.value)) < 1000

@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,11 @@ from typing import Any
 from commcheck._bench.findings import USAGE, Abort
 from commcheck._bench.plan import Case, Plan
 from commcheck._bench.report import FORMAT, VERSION
+from commcheck._wording import clip
 
 _LARGEST_FILE = 256 << 20
-_LARGEST = sys.float_info.max
+# Beyond any real size, time or speed, and narrow enough that no ratio overflows or becomes 0.
+_SMALLEST, _LARGEST = 1e-18, 1e18
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def read_baseline(path: Path) -> Baseline:
         return _from_document(path, document)
     except KeyError as error:
         raise _refusal(path, f"the field {error} is missing") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(path, f"a field is damaged: {error}") from None
 
 
@@ -82,10 +83,12 @@ def _from_document(path: Path, document: dict[str, Any]) -> Baseline:
 
 def _number(record: dict[str, Any], name: str, zero_allowed: bool = False) -> float:
     value = record[name]
-    if type(value) in (int, float) and (0 < value < _LARGEST or (zero_allowed and value == 0)):
+    if type(value) in (int, float) and (
+        _SMALLEST <= value <= _LARGEST or (zero_allowed and value == 0)
+    ):
         return float(value)
-    raise ValueError(f"{name} is {value!r}, not a positive number")
+    raise ValueError(f"{name} is {value!r}, not a number from {_SMALLEST:g} to {_LARGEST:g}")
 
 
 def _refusal(path: Path, cause: str) -> Abort:
-    return Abort(USAGE, f"--baseline {path}: {cause}")
+    return Abort(USAGE, f"--baseline {clip(str(path), 1000)}: {clip(cause, 400)}")

@@ -3,9 +3,9 @@
 import os
 import platform
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,14 +13,23 @@ import torch.distributed as dist
 from commcheck._bench import memory
 from commcheck._bench.channel import NEVER, Channel
 from commcheck._bench.findings import ERROR, USAGE, Abort
-from commcheck._bench.options import Workload
+from commcheck._bench.options import Options, Workload
 from commcheck._bench.placement import Placement
 from commcheck._bench.plan import Plan
 from commcheck._bench.report import Member
 from commcheck._host import host_name, network_id, tell_apart
-from commcheck._settings import host_id
+from commcheck._settings import host_id, nccl_file_settings, nccl_shares_gpus
 from commcheck._version import __version__
-from commcheck._wording import name_ranks, name_some
+from commcheck._wording import group_ranks, name_ranks, name_some
+
+
+class GpuUse(NamedTuple):
+    """One rank's."""
+
+    uuid: str
+    nccl_host: str
+    may_share: bool
+    free_bytes: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Team:
     device: torch.device
     members: list[Member]
     """Filled on rank 0 only."""
+    gpu_room: int = 0
+    """The bytes that were free for the rank with the fewest."""
 
     @property
     def on_gpu(self) -> bool:
@@ -54,8 +65,9 @@ def usable_gpus(workload: Workload) -> int:
 
 
 def join(
-    workload: Workload, plan: Plan, place: Placement, channel: Channel, store: dist.Store
+    options: Options, plan: Plan, place: Placement, channel: Channel, store: dist.Store
 ) -> Team:
+    workload = options.workload
     gpus = usable_gpus(workload)
     greeting = {
         "name": host_name(),
@@ -65,28 +77,32 @@ def join(
     }
     hosts: list[str] = channel.consult(greeting, _name_hosts)
     host = hosts[place.rank]
-    memory_sharers = hosts.count(host)
     if gpus:
-        local_rank = (
-            hosts[: place.rank].count(host) if place.local_rank is None else place.local_rank
-        )
-        device = torch.device("cuda", local_rank % gpus)  # srun may show each task one GPU
+        device = torch.device("cuda", choose_gpu(options.first_gpu, place, hosts, gpus))
         torch.cuda.set_device(device)
-        memory.require_room(plan, torch.cuda.mem_get_info(device)[0], 1, f"{host}'s {device}")
         gpu = torch.cuda.get_device_properties(device)
-        model, identity = gpu.name, f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}"
+        own = Member(place.rank, host, os.getpid(), str(device), gpu.name, bus_id(gpu))
+        settings = nccl_file_settings() | os.environ
+        use = GpuUse(
+            str(gpu.uuid),
+            settings.get("NCCL_HOSTID", ""),
+            nccl_shares_gpus(settings, versions(on_gpu=True)["nccl"]),
+            torch.cuda.mem_get_info(device)[0],
+        )
+        if workload.cta_policy is not None and "NCCL_CTA_POLICY" not in settings:
+            os.environ["NCCL_CTA_POLICY"] = str(workload.cta_policy)
     else:
-        device, model, identity = torch.device("cpu"), platform.machine(), None
-        memory.require_host_room(plan, memory_sharers, host)
+        device, use = torch.device("cpu"), None
+        own = Member(place.rank, host, os.getpid(), str(device), platform.machine())
+        memory.require_host_room(plan, hosts.count(host), host)
 
     members: list[Member] = []
 
-    def enrol(entries: list[Any]) -> None:
-        _require_own_gpus([identity for _, identity in entries])
+    def enrol(entries: list[Any]) -> int:
         members.extend(Member(**member) for member, _ in entries)
+        return divide_gpus(plan, members, [GpuUse(*use) for _, use in entries]) if gpus else 0
 
-    own = Member(place.rank, host, os.getpid(), str(device), model)
-    channel.consult((asdict(own), identity), enrol)
+    gpu_room = channel.consult((asdict(own), use), enrol)
     # Otherwise a peer's death makes torch abort the survivors, before they can name it.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     dist.init_process_group(
@@ -97,9 +113,47 @@ def join(
         timeout=NEVER,
         device_id=device if gpus else None,
     )
-    team = Team(place.rank, place.size, device, members)
+    team = Team(place.rank, place.size, device, members, gpu_room)
     team.barrier()
     return team
+
+
+def choose_gpu(first: int | None, place: Placement, hosts: list[str], gpus: int) -> int:
+    host = hosts[place.rank]
+    if first is None:
+        local_rank = (
+            hosts[: place.rank].count(host) if place.local_rank is None else place.local_rank
+        )
+        return local_rank % gpus  # srun may show each task one GPU
+    if (index := first + place.offset) >= gpus:
+        message = f"NCCL_TESTS_DEVICE={first} asks for GPU {index}, but {host} shows {gpus}"
+        raise Abort(USAGE, message, [place.rank])
+    return index
+
+
+def bus_id(gpu: Any) -> str | None:
+    """As nccl-tests prints it. Not every torch release tells."""
+    if not hasattr(gpu, "pci_bus_id"):
+        return None
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
+
+
+def divide_gpus(plan: Plan, members: list[Member], uses: list[GpuUse]) -> int:
+    """The least memory that a rank has to itself. Refuses what NCCL would, or what cannot fit."""
+    if not all(use.may_share for use in uses):  # each rank's NCCL looks at all ranks
+        places = {rank: (use.uuid, use.nccl_host) for rank, use in enumerate(uses)}
+        for ranks in group_ranks(places).values():
+            if len(ranks) > 1:
+                message = (
+                    f"{name_ranks(ranks)} share a GPU; start one rank a GPU, use --backend gloo, "
+                    "or with NCCL 2.30 or later set NCCL_MULTI_RANK_GPU_ENABLE=1 on every rank"
+                )
+                raise Abort(USAGE, message, ranks)
+    sharers = Counter(use.uuid for use in uses)
+    for member, use in zip(members, uses, strict=True):
+        where = f"{member.host}'s {member.device}"
+        memory.require_room(plan, use.free_bytes, sharers[use.uuid], where)
+    return min(use.free_bytes // sharers[use.uuid] for use in uses)
 
 
 def versions(on_gpu: bool) -> dict[str, str]:
@@ -126,15 +180,3 @@ def _name_hosts(greetings: list[Any]) -> list[str]:
     for greeting in greetings:
         names.setdefault(greeting["identity"], greeting["name"])
     return tell_apart([(names[own["identity"]], own["identity"]) for own in greetings])
-
-
-def _require_own_gpus(identities: list[str | None]) -> None:
-    users = defaultdict(list)
-    for rank, identity in enumerate(identities):
-        users[identity].append(rank)
-    for identity, ranks in users.items():
-        if identity is not None and len(ranks) > 1:
-            message = (
-                f"{name_ranks(ranks)} share a GPU; start one rank a GPU, or use --backend gloo"
-            )
-            raise Abort(USAGE, message, ranks)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import commcheck
+from commcheck._bench import memory
 from commcheck._bench.channel import Channel
 from commcheck._bench.options import Workload
 from commcheck._bench.plan import CHECKED, MIB, Case
@@ -26,6 +27,7 @@ _BATCH_CALLS = 100
 _BATCH_CALLS_CPU = 32
 _LARGEST_BATCHED_CPU = MIB // 4
 _BATCH_BYTES_GPU = 256 * MIB
+_FEWEST_BATCH_CALLS_GPU = 6
 _SECONDS_A_CASE = 0.1
 _FEWEST_CALLS, _MOST_CALLS = 5, 200
 
@@ -63,14 +65,20 @@ class Meter:
 
     def _run(self, stage: Stage, case: Case, variant: str, calls: int, tally: Tally) -> list[float]:
         most = self._batch_calls(case.size_bytes)
+        on_stream = self._team.on_gpu and not (
+            variant == CHECKED or case.dtype is None or self._workload.blocking
+        )
+        # Ranks leave a barrier at different times. An untimed first call takes that up.
+        untimed = int(on_stream and most > 1)
         times: list[float] = []
-        for start in range(0, calls, most):
+        for start in range(0, calls, most - untimed):
             if variant == CHECKED and not self.checked_calls_usable:
                 break
-            batch = min(calls - start, most)
+            batch = min(calls - start + untimed, most)
             self._space.reset(2 * batch, case.size_bytes)
             trials = [stage.prepare(next(self._iterations)) for _ in range(batch)]
-            results = self._time(trials, case, variant, times)
+            results, measured = self._time(trials, variant, on_stream)
+            times += measured[untimed:]
             for trial, result in zip(trials, results, strict=False):
                 if result is _CAUGHT:
                     tally.caught += 1
@@ -82,13 +90,17 @@ class Meter:
         if self._workload.blocking in (1, 3):
             return 1
         if self._team.on_gpu:
-            return min(max(_BATCH_BYTES_GPU // max(size_bytes, 1), 1), _BATCH_CALLS)
+            wanted = max(_BATCH_BYTES_GPU // max(size_bytes, 1), _FEWEST_BATCH_CALLS_GPU)
+            return min(wanted, _BATCH_CALLS, memory.calls_that_fit(size_bytes, self._team.gpu_room))
         # Small calls take a few turns to settle after a barrier; large ones would leave the cache.
         return _BATCH_CALLS_CPU if size_bytes <= _LARGEST_BATCHED_CPU else 1
 
-    def _time(self, trials: list[Trial], case: Case, variant: str, times: list[float]) -> list[Any]:
-        blocks_the_host = variant == CHECKED or case.dtype is None or self._workload.blocking
-        clock = self._on_stream if self._team.on_gpu and not blocks_the_host else self._on_host
+    def _time(
+        self, trials: list[Trial], variant: str, on_stream: bool
+    ) -> tuple[list[Any], list[float]]:
+        """What each call returned, and its microseconds."""
+        clock = self._on_stream if on_stream else self._on_host
+        times: list[float] = []
         gc.disable()
         try:
             self._team.barrier()
@@ -99,7 +111,7 @@ class Meter:
         finally:
             gc.enable()
         self._pulse.advance()
-        return results
+        return results, times
 
     def _on_host(self, calls: list[Callable[[], Any]], times: list[float]) -> list[Any]:
         results = []

@@ -29,6 +29,11 @@ def require_room(plan: Plan, free_bytes: int, ranks_sharing: int, where: str) ->
         )
 
 
+def calls_that_fit(size_bytes: int, room: int) -> int:
+    """With two buffers each, in half the room: the backend allocates as it goes."""
+    return max(1, (room // 2 // max(size_bytes, 1) - (_COPIES - 2)) // 2)
+
+
 def require_host_room(plan: Plan, ranks_sharing: int, host: str) -> None:
     # Slurm and Kubernetes confine a job with a control group, which psutil does not see.
     free = min([psutil.virtual_memory().available, *_control_group_limits()])

@@ -37,7 +37,7 @@ class NcclTestsPrinter:
             index = member.device.partition(":")[2] or "0"
             self.remark(
                 f" Rank {member.rank:2} Group  0 Pid {member.pid:6} on {member.host:>10} "
-                f"device {index:>2} [{member.device}] {member.model}"
+                f"device {index:>2} [{member.bus_id or member.device}] {member.model}"
             )
         self.remark("")
         self.remark(f"{'out-of-place':>73}{'in-place':>31}")

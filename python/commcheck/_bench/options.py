@@ -63,6 +63,7 @@ class Workload:
     pairs: bool
     format: str
     backend: str
+    cta_policy: int | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Options:
     workload: Workload
     nproc: int | None
     ranks_per_process: int | None
+    first_gpu: int | None
+    """Of this process's ranks, in place of the local rank's."""
     timeout: float
     average: int
     output_file: Path | None
@@ -96,6 +99,10 @@ def parse_options(argv: list[str]) -> Options:
         given.iters = 20
     if problem := _contradiction(given):
         parser.error(problem)
+    try:
+        given.first_gpu = _first_gpu()
+    except argparse.ArgumentTypeError as error:
+        parser.error(f"NCCL_TESTS_DEVICE: {error}")
     if given.run_cycles is None:
         given.run_cycles = 1 if given.duration is None else 0
     given.check = given.check > 0
@@ -105,6 +112,11 @@ def parse_options(argv: list[str]) -> Options:
         given.ranks_per_process = given.nthreads
     given.workload = Workload(**{f.name: getattr(given, f.name) for f in fields(Workload)})
     return Options(**{f.name: getattr(given, f.name) for f in fields(Options)})
+
+
+def _first_gpu() -> int | None:
+    text = os.environ.get("NCCL_TESTS_DEVICE", "").strip()
+    return None if text in ("", "-1") else integer(0, _MOST_LOCAL_RANKS - 1)(text)
 
 
 def _contradiction(given: argparse.Namespace) -> str | None:
@@ -150,6 +162,8 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(short, long, type=arguments.only(value, reason), help=argparse.SUPPRESS)
     # Ranks are processes, so they always start in parallel.
     parser.add_argument("-p", "--parallel_init", type=integer(0, 1), help=argparse.SUPPRESS)
+    # It tunes only the kernels that -D selects.
+    parser.add_argument("-V", "--device_cta_count", type=integer(1, 128), help=argparse.SUPPRESS)
     return parser
 
 
@@ -195,6 +209,8 @@ def _add_work(parser: argparse.ArgumentParser) -> None:
         help="0 turns verification off; otherwise every call is verified")
     add("-z", "--blocking", type=integer(0, 3), default=0, metavar="N",
         help="2 waits for the GPU after each call; 1 and 3 add a barrier")
+    add("-x", "--cta_policy", type=integer(0, 2), metavar="N",
+        help="NCCL_CTA_POLICY, unless that is set: 0 default, 1 efficiency, 2 zero")
     add("-N", "--run_cycles", type=integer(0), metavar="N",
         help="times to run everything; 0 is until interrupted (default: 1)")
     add("--duration", type=arguments.duration, metavar="TIME",

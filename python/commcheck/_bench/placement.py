@@ -27,9 +27,15 @@ class Placement:
     agent_hosts_store: bool = False
     listener: socket.socket | None = None
     """Already bound to the address and port, for rank 0's store."""
+    first_on_master: bool | None = None
+    """If not None, the first process at `address` hosts the store, whatever its rank."""
+    offset: int = 0
+    """Among the ranks of one launched process."""
 
     @property
     def hosts_store(self) -> bool:
+        if self.first_on_master is not None:
+            return self.first_on_master and self.offset == 0
         return self.rank == 0 and not self.agent_hosts_store
 
     def split(self, ways: int) -> list["Placement"]:
@@ -41,6 +47,7 @@ class Placement:
                 size=self.size * ways,
                 local_rank=None if self.local_rank is None else self.local_rank * ways + index,
                 local_size=(self.local_size or 1) * ways,
+                offset=index,
             )
             for index in range(ways)
         ]
@@ -100,7 +107,10 @@ def under_launcher(claim: Claim, claims: list[Claim], timeout: float) -> Placeme
         address = address or first_host
     if claim.launcher == _launcher.OPEN_MPI:
         address = address or mpi.ask_pmix()
-    address = address or next((other.master_addr for other in claims if other.master_addr), None)
+    first_on_master = None
+    if address is None and (source := next((each for each in claims if each.master_addr), None)):
+        address = source.master_addr
+        first_on_master = source.first_on_master if source.size == claim.size else None
     if address is None:
         raise Abort(
             USAGE, "set MASTER_ADDR to the host of rank 0, in the environment of every rank"
@@ -118,4 +128,5 @@ def under_launcher(claim: Claim, claims: list[Claim], timeout: float) -> Placeme
         address,
         port,
         agent_hosts_store=_launcher.agent_hosts_store(os.environ),
+        first_on_master=first_on_master,
     )

@@ -23,6 +23,7 @@ class Member:
     pid: int
     device: str
     model: str
+    bus_id: str | None = None
 
 
 @dataclass(frozen=True)

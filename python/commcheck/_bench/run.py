@@ -44,7 +44,7 @@ def run(
 
     own_store, group_store = watchdog.stores()
     channel = Channel(own_store, place, pulse.align)
-    team = join.join(workload, plan, place, channel, group_store)
+    team = join.join(options, plan, place, channel, group_store)
     route = None
     if any(CHECKED in variants(case, workload) for case in plan.cases):
         commcheck.safe_barrier(timeout=2 * options.timeout)

@@ -168,14 +168,18 @@ class Watchdog:
             return Ending([trouble], place.rank, 0)
         store = f"the store at {place.address}:{place.port}"
         if place.hosts_store:
-            finding = Finding(findings.ERROR, f"rank 0 cannot host {store}: {cause}", [0])
+            message = f"rank {place.rank} cannot host {store}: {cause}"
+            finding = Finding(findings.ERROR, message, [place.rank])
         elif place.agent_hosts_store:
             message = f"rank {place.rank} cannot reach torchrun's host and {store}: {cause}"
             finding = Finding(findings.MISSING_RANK, message)
         else:
             fate = "is dead, frozen or cut off" if self._contacts else "has not joined"
-            message = f"rank 0 {fate}: rank {place.rank} cannot reach {store}: {cause}"
-            finding = Finding(findings.MISSING_RANK, message, [0])
+            host, ranks = "rank 0", [0]
+            if place.first_on_master is not None:
+                host, ranks = f"the first task on {place.address}", []
+            message = f"{host} {fate}: rank {place.rank} cannot reach {store}: {cause}"
+            finding = Finding(findings.MISSING_RANK, message, ranks)
         return Ending([finding], place.rank, 0)
 
 

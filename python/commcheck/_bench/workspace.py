@@ -27,6 +27,8 @@ class Workspace:
         needed = buffers * (size_bytes + _ALIGNMENT)
         if needed > len(self._block):
             self._block = self._block.new_empty(0)  # frees the old block first
+            if self.team.on_gpu:
+                torch.cuda.empty_cache()  # NCCL cannot allocate what torch has cached
             self._block = self._block.new_empty(needed)
         self._used = 0
 
