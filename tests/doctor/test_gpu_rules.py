@@ -3,6 +3,7 @@
 import struct
 
 import pytest
+import torch
 
 from commcheck._doctor.probes.system import read_pcie
 from doctor.harness import check, member, rank_variables, verdicts, words
@@ -29,6 +30,14 @@ def hang(step):
         (90, ["sm_90a"], None),
         (103, ["sm_100f"], None),
         (103, ["sm_100a"], "failure"),
+        (87, CUDA_12, "failure"),
+        (87, ["sm_87"], None),
+        (87, ["sm_80", "compute_80"], "warning"),
+        (89, ["sm_87"], "failure"),
+        (72, ["sm_70"], "failure"),
+        (101, ["sm_100"], "failure"),
+        (103, ["sm_101"], "failure"),
+        (110, ["sm_101"], None),
         (80, CUDA_10, "failure"),
         (80, ["sm_86", "compute_86"], "failure"),
         (61, CUDA_12, "failure"),
@@ -75,11 +84,11 @@ def test_no_gpu_matters_only_if_one_is_expected():
 
 
 def test_two_ranks_on_one_gpu():
-    def ranks(*owns, **variables):
+    def ranks(*owns, nccl="2.30.7", **variables):
         return [
             member(
                 environ=rank_variables(r, len(owns), 1) | {k: v[r] for k, v in variables.items()},
-                build=BUILD,
+                build=BUILD | {"nccl": nccl},
                 gpu=gpu(own=own),
             )
             for r, own in enumerate(owns)
@@ -90,6 +99,18 @@ def test_two_ranks_on_one_gpu():
     assert (finding.check, finding.ranks) == ("gpu.shared", (0, 2))
     assert check(*ranks(0, 0), backend="gloo") == []
     assert check(*ranks(0, 0, NCCL_HOSTID="ab")) == []
+    assert check(*ranks(0, 0, NCCL_MULTI_RANK_GPU_ENABLE="11")) == []
+    for nccl, switches in [("2.29.7", "11"), ("2.30.7", "10"), ("2.30.7", ["true"] * 2)]:
+        assert check(*ranks(0, 0, nccl=nccl, NCCL_MULTI_RANK_GPU_ENABLE=switches), prefix="gpu")
+
+
+def test_machine_code_runs_where_torch_says():
+    if not (requirements := getattr(torch.cuda, "DEVICE_REQUIREMENT", None)):
+        pytest.skip("this torch has no such table")
+    for code, devices in requirements.items():
+        for device in requirements:
+            findings = check(member(build=BUILD, gpu=gpu(device, [f"sm_{code}"])))
+            assert (not findings) == (device in devices), (code, device)
 
 
 @pytest.mark.parametrize("acs_control", [0x001D, 0x0001])

@@ -2,6 +2,7 @@
 
 import pytest
 
+import netns
 from doctor.harness import check, free_port, member, rank_variables, verdicts, words
 from patience import patiently
 from waiting import wait_for
@@ -31,6 +32,7 @@ def launcher_findings(environ):
         MASTER,
         {"WORLD_SIZE": 1},
         {"SLURM_PROCID": 0, "SLURM_NTASKS": 16},
+        srun(0, 4, 4) | {"SLURM_PTY_PORT": 40000},
         MASTER | srun(9, 16, 8),
         rank_variables(9, 16, 29500) | srun(9, 16, 8),
         rank_variables(9, 16, 29500, LOCAL_WORLD_SIZE=8, TORCHELASTIC_RUN_ID="x") | srun(1, 2, 1),
@@ -74,6 +76,30 @@ def test_under_srun_the_first_node_is_the_master():
     (finding,) = launcher_findings(srun(9, 16, 8) | {"SLURM_JOB_NODELIST": "gpu[07-08]"})
     assert finding.severity == "note"
     assert "MASTER_ADDR=gpu07 and MASTER_PORT=29500" in finding.message
+
+
+def test_ranks_meet_when_rank_0_is_not_on_the_first_node(doctor):
+    with netns.Network(2) as net:
+        step = {"SLURM_STEP_NODELIST": "host[0-1]"}
+        ranks = [
+            doctor(
+                torch=None,
+                prefix=host.prefix,
+                SLURMD_NODENAME=host.hostname,
+                **srun(rank, 2, 1) | step,
+            )
+            for rank, host in enumerate(reversed(net.hosts))
+        ]
+        leader, other = [process.result() for process in ranks]
+    assert (leader.status, other.status, other.stdout) == (0, 0, "")
+    assert leader.report["collectives"] == "passed"
+    assert leader.one("launcher.first-node")["hosts"] == ["host0"]
+
+
+def test_the_step_of_mpiruns_daemons_gives_no_address():
+    mpirun = {"OMPI_COMM_WORLD_RANK": 9, "OMPI_COMM_WORLD_SIZE": 16}
+    (finding,) = launcher_findings(mpirun | srun(0, 1, 1) | {"SLURM_STEP_NODELIST": "gpu08"})
+    assert finding.check == "launcher.missing" and "no MASTER_ADDR" in finding.message
 
 
 def test_one_local_rank_twice_on_a_host():

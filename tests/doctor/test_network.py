@@ -3,7 +3,7 @@
 import pytest
 
 import netns
-from commcheck._doctor.interfaces import nccl_matches
+from commcheck._doctor.interfaces import nccl_addresses, nccl_matches
 from commcheck._envelope import unseal
 from doctor.harness import check, member, rank_variables, verdicts, words
 
@@ -140,3 +140,46 @@ def test_a_loopback_name_matters_only_across_hosts():
     assert job("a") == [("network.loopback", "note")]
     assert job("a", "b") == [("network.loopback", "failure")]
     assert job("a", "b", backend="nccl") == [("network.loopback", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("comm_id", "chosen"),
+    [
+        ("10.1.0.9:1234", "10.1.0.1"),
+        ("[fd00::9]:1234", "fd00::1"),
+        ("10.2.0.9:1234", None),
+        ("", None),
+    ],
+)
+def test_nccl_comm_id_chooses_by_subnet(comm_id, chosen):
+    own = [("ib0", "10.0.0.1", 24), ("eth0", "10.1.0.1", 24), ("eth0", "fd00::1", 64)]
+    addresses = [
+        {"interface": name, "address": address, "prefix": prefix, "up": True, "arp_tuned": False}
+        for name, address, prefix in own
+    ]
+    environ = {"NCCL_COMM_ID": comm_id, "NCCL_SOCKET_IFNAME": "ib"}
+    facts = member(environ=environ, network={"addresses": addresses})
+    assert nccl_addresses(facts) == ([chosen] if chosen else [])
+    expected = [] if chosen else [("network.nccl-comm-id", "failure")]
+    assert verdicts(check(facts, backend="nccl")) == expected
+
+
+def test_nccl_conf_fills_in_what_is_not_exported(tmp_path):
+    (tmp_path / ".nccl.conf").write_bytes(
+        b"#NCCL_DEBUG=INFO\nNCCL_ALGO=Tree\r\nNCCL_ALGO=Ring\nNCCL_PROTO=LL\nNCCL_TOKEN=abc\n\xff"
+    )
+    (other := tmp_path / "other.conf").write_text("NCCL_ALGO=NVLS")
+    environ = {"HOME": tmp_path, "NCCL_PROTO": "Simple"}
+    settings = member(environ=environ)["settings"]
+    names = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_TOKEN")
+    assert [settings[name] for name in names] == ["Tree", "Simple", "(hidden)"]
+    assert "#NCCL_DEBUG" not in settings
+    assert member(environ=environ | {"NCCL_CONF_FILE": other})["settings"]["NCCL_ALGO"] == "NVLS"
+
+
+def test_a_doctor_checks_nccl_conf_and_looks_up_its_host(doctor, tmp_path):
+    (tmp_path / ".nccl.conf").write_text("NCCL_SOCKET_IFNAME=absent\nNCCL_COMM_ID=localhost:1\n")
+    result = doctor("--backend", "nccl", HOME=tmp_path).result()
+    assert "=absent matches no interface" in result.one("network.nccl-ifname")["message"]
+    assert "NCCL_COMM_ID=localhost:1 selects loopback" in str(result.all("network.loopback"))
+    assert not result.all("network.nccl-comm-id")

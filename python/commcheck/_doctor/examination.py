@@ -122,7 +122,7 @@ class Examination:
         launch = self._launch
         if launch["rank"] is None or not launch["address"] or not launch["port"]:
             return None
-        if launch["rank"] == 0 and not launch["agent_store"]:
+        if launch["hosts_store"]:
             self._master.resolve()
             self._master.host(self._local.with_torch)
             probe = self._master.store_probe

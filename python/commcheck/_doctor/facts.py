@@ -26,13 +26,14 @@ class Facts(TypedDict, total=False):
     commcheck: str  # its version
     network_id: str  # equal where a loopback address leads to the same place
     launch: Section  # launch.py
-    settings: dict[str, str]  # NCCL_* and the like
+    settings: dict[str, str]  # NCCL_* and the like, also from nccl.conf
     master: Section  # master.py
     system: Section  # this and the next four: the probe of that name
     environment: Section
     network: Section
     build: Section
     gpu: Section
+    resolve: Section  # of the host in NCCL_COMM_ID
     directories: dict[str, Section]
     imports: Section  # import_trials.py
     listeners: list[Section]  # links.py

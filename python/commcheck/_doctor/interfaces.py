@@ -1,11 +1,12 @@
 """Which addresses Gloo and NCCL would choose on a host."""
 
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 
 from commcheck._doctor.facts import Facts, Section
 
 GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
 NCCL_VARIABLE = "NCCL_SOCKET_IFNAME"
+COMM_ID = "NCCL_COMM_ID"
 _NCCL_DEFAULTS = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 _NCCL_FAMILIES = {"AF_INET": 4, "AF_INET6": 6}
 
@@ -35,6 +36,33 @@ def gloo_addresses(facts: Facts) -> list[str]:
 
 def nccl_addresses(facts: Facts) -> list[str]:
     """The address on which NCCL's ranks find each other, or none."""
+    if COMM_ID not in facts["settings"]:
+        return nccl_addresses_by_name(facts)
+    # Then only the subnet counts, whatever NCCL_SOCKET_IFNAME says.
+    remote = comm_id_address(facts)
+    for entry in facts["network"]["addresses"] if remote else ():
+        own = entry["address"].partition("%")[0]
+        subnet = ip_network(f"{own}/{entry['prefix']}" if entry["prefix"] else own, strict=False)
+        if ip_address(remote) in subnet:
+            return [entry["address"]]
+    return []
+
+
+def comm_id_host(value: str) -> str:
+    """The host in `host:port` or `[ipv6]:port`."""
+    return value[1:].partition("]")[0] if value.startswith("[") else value.partition(":")[0]
+
+
+def comm_id_address(facts: Facts) -> str:
+    """Empty if it names no host that resolves."""
+    host = comm_id_host(facts["settings"][COMM_ID])
+    try:
+        return str(ip_address(host))
+    except ValueError:
+        return next(iter(facts.get("resolve", {}).get("addresses", [])), "")
+
+
+def nccl_addresses_by_name(facts: Facts) -> list[str]:
     family = _NCCL_FAMILIES.get(facts["settings"].get("NCCL_SOCKET_FAMILY", ""))
     candidates = [
         entry

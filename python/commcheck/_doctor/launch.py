@@ -9,6 +9,7 @@ from commcheck import __version__, _launcher
 from commcheck._doctor.facts import Facts, Section
 from commcheck._doctor.redact import HIDDEN, is_secret
 from commcheck._host import host_name, network_id
+from commcheck._settings import nccl_file_settings
 
 _SETTING_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
 
@@ -18,7 +19,7 @@ def identity(environ: Mapping[str, str] = os.environ) -> Facts:
     launch = read_launch(environ)
     settings = {
         name: HIDDEN if is_secret(name) else value
-        for name, value in environ.items()
+        for name, value in {**nccl_file_settings(environ), **environ}.items()
         if name.startswith(_SETTING_PREFIXES) or name == "CUDA_VISIBLE_DEVICES"
     }
     return Facts(
@@ -54,6 +55,12 @@ def read_launch(environ: Mapping[str, str]) -> Section:
         if not environ.get("MASTER_PORT"):
             port = _launcher.TORCH_PORT
             assumed.append(f"MASTER_PORT={port}")
+    # Without MASTER_ADDR the ranks meet on Slurm's first node, which rank 0 need not be on.
+    hosts_store = (
+        None if environ.get("MASTER_ADDR", "").strip() else first("first_on_master", peers)
+    )
+    if hosts_store is None:
+        hosts_store = first("rank") == 0 and not _launcher.agent_hosts_store(environ)
     # A script's WORLD_SIZE may understate how many processes its launcher started.
     by_script = bool(claims) and claims[0].launcher == _launcher.ENVIRONMENT
     started = first("size", claims[1:]) if by_script else None
@@ -71,5 +78,6 @@ def read_launch(environ: Mapping[str, str]) -> Section:
         "assumed": assumed,
         "raw_address": environ.get("MASTER_ADDR"),
         "agent_store": _launcher.agent_hosts_store(environ),
+        "hosts_store": hosts_store,
         "slurm_tasks": int(tasks) if tasks.isdecimal() else None,
     }

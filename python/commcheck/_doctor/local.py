@@ -8,6 +8,7 @@ from commcheck._doctor.children import Probe, ProbeServer
 from commcheck._doctor.clock import Clock
 from commcheck._doctor.facts import Facts, Fault
 from commcheck._doctor.import_trials import ImportTrials
+from commcheck._doctor.interfaces import COMM_ID, comm_id_host
 from commcheck._doctor.options import Options
 
 _SHORTEST_HANG = 1.5  # a step that began just before the deadline is not to blame
@@ -32,6 +33,8 @@ class LocalProbes:
                 exercise=options.backend != "gloo" or launch["size"] == 1,
             ),
         ]
+        if host := comm_id_host(me["settings"].get(COMM_ID, "")):
+            self._probes.append(self.plain.start("resolve", name=host))
         self._directories = {
             path: self.plain.start("directory", path=path, name=marker_name(me["id"]))
             for path in options.directories

@@ -89,10 +89,16 @@ class Meeting:
         return [arrival["facts"] | {"late": True} for arrival in self._new_arrivals()]
 
     def leave(self) -> None:
-        """The store ends with the leader or its launcher, so the leader leaves last."""
+        """The store ends with the leader or its launcher, so the leader waits for the others.
+
+        Where another rank hosts the store, that one waits for the leader in turn.
+        """
         self._write(f"left/{self._me['id']}", {})
         if self.leading:
             self._collect("left", VERDICT_GRACE, _FAREWELL_SECONDS)
+            self._write("closed", True)
+        elif self._me["launch"]["hosts_store"]:
+            self._clock.wait(lambda: self._read("closed"), VERDICT_GRACE, _FAREWELL_SECONDS)
 
     def _follow_leader(self) -> None:
         """The leader changes if its key was stale, or if two processes claim rank 0."""

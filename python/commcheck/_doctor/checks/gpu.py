@@ -5,8 +5,12 @@ from collections.abc import Iterator
 
 from commcheck._doctor.facts import Facts, Job, group_by
 from commcheck._doctor.findings import FAILURE, NOTE, WARNING, Finding, some
+from commcheck._settings import nccl_shares_gpus
 
 _FIRST_CUDA_WITH_MINOR_COMPATIBILITY = 11
+# Jetson's GPUs. They run no other GPU's machine code, and no other runs theirs.
+_INTEGRATED = (53, 62, 72, 87, 101)
+_RENUMBERED = (101, 110)  # one GPU, before and after CUDA 13
 
 
 def no_code_for_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
@@ -83,7 +87,11 @@ def kernel_or_copy(facts: Facts, job: Job) -> Iterator[Finding]:
 
 
 def shared_gpu(job: Job) -> Iterator[Finding]:
-    if job.backend != "nccl":
+    # Each rank's NCCL looks at all ranks.
+    if job.backend != "nccl" or all(
+        nccl_shares_gpus(member["settings"], member.get("build", {}).get("nccl"))
+        for member in job.punctual
+    ):
         return
 
     def place(member: Facts) -> tuple[str, str, str | None]:
@@ -98,7 +106,8 @@ def shared_gpu(job: Job) -> Iterator[Finding]:
                 FAILURE,
                 f"{len(members)} ranks would use one GPU, {uuid}, which NCCL refuses",
                 "Start at most one rank for each GPU, each with its own LOCAL_RANK or "
-                "CUDA_VISIBLE_DEVICES. If the job uses Gloo, pass --backend gloo.",
+                "CUDA_VISIBLE_DEVICES. If the job uses Gloo, pass --backend gloo. From NCCL "
+                "2.30, NCCL_MULTI_RANK_GPU_ENABLE=1 on every rank allows sharing.",
                 tuple(
                     f"rank {member['rank']}: local rank {member['launch']['local_rank']}, "
                     f"{len(member['gpu']['devices'])} visible"
@@ -131,11 +140,14 @@ def _runs_as(target: str, capability: int) -> str | None:
     if not (match := re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)):
         return None
     kind, number, suffix = match[1], int(match[2]), match[3]
-    if suffix == "a":
-        return kind if number == capability else None
-    same_family = number // 10 == capability // 10
+    if number == capability or (number, capability) == _RENUMBERED:
+        return kind
+    if suffix == "a" or number > capability:
+        return None
     portable = kind == "compute" and not suffix
-    return kind if number <= capability and (same_family or portable) else None
+    integrated = number in _INTEGRATED or capability in _INTEGRATED
+    same_family = number // 10 == capability // 10 and not integrated
+    return kind if same_family or portable else None
 
 
 def _driver_is_too_old(facts: Facts) -> bool:

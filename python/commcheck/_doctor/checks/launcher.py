@@ -61,6 +61,18 @@ def missing_variables(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
+def rank_0_elsewhere(facts: Facts, job: Job) -> Iterator[Finding]:
+    launch = facts["launch"]
+    if launch["hosts_store"] and facts["rank"]:
+        yield Finding(
+            "launcher.first-node",
+            NOTE,
+            f"rank 0 is not on the step's first node, {launch['address']}, so a job that takes "
+            "that node for MASTER_ADDR would hang",
+            "Set MASTER_ADDR to the host of the task with SLURM_PROCID=0.",
+        )
+
+
 def contradictions(facts: Facts, job: Job) -> Iterator[Finding]:
     """Compares torch's variables with those of the launcher around them."""
     claims = facts["launch"]["claims"]

@@ -50,10 +50,12 @@ def port_taken(facts: Facts, job: Job) -> Iterator[Finding]:
         evidence += [f"held by {master['holder']}"] if master["holder"] else []
         if master.get("state") in ("closes", "silent", "not-a-store", "other-store"):
             evidence.append(_STATES[master["state"]][0].format(endpoint=_endpoint(facts)))
+        listener = facts["rank"] if facts["launch"]["hosts_store"] else 0
         yield Finding(
             "master.port-taken",
             FAILURE,
-            f"port {facts['launch']['port']} is taken or forbidden, so rank 0 cannot listen on it",
+            f"port {facts['launch']['port']} is taken or forbidden, so rank {listener} cannot "
+            "listen on it",
             f"{_OTHER_PORT}, or end the process that holds this one.",
             tuple(evidence),
         )
@@ -69,8 +71,9 @@ def store_out_of_reach(facts: Facts, job: Job) -> Iterator[Finding]:
     if master["addresses"] and master["addresses"] != [launch["address"]]:
         evidence.append(f"{launch['address']} resolves to {', '.join(master['addresses'])}")
     if state == "refused" and not job.alone:
-        if facts["rank"] == 0 and not launch["agent_store"]:
-            fix = "This is rank 0 and it listens, so MASTER_ADDR is not its host. Make it so."
+        if launch["hosts_store"]:
+            rank = facts["rank"]
+            fix = f"This is rank {rank} and it listens, so MASTER_ADDR is not its host. Make it so."
         elif all(is_loopback(address) for address in master["addresses"]):
             fix += " MASTER_ADDR is a loopback address here, which only rank 0's host can use."
     yield Finding(

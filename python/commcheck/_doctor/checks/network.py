@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 from commcheck._doctor import interfaces
 from commcheck._doctor.facts import Facts, Job, group_by
 from commcheck._doctor.findings import FAILURE, NOTE, WARNING, Finding, name_members, some
-from commcheck._doctor.interfaces import GLOO_VARIABLE, NCCL_VARIABLE
+from commcheck._doctor.interfaces import COMM_ID, GLOO_VARIABLE, NCCL_VARIABLE
 
 FIND_THE_BAD_LINK = "Run commcheck-bench --pairs to find the host or link that corrupts data."
 _VARIABLES = {"gloo": GLOO_VARIABLE, "nccl": NCCL_VARIABLE}
@@ -32,7 +32,9 @@ def gloo_interface(facts: Facts, job: Job) -> Iterator[Finding]:
 
 def nccl_interface(facts: Facts, job: Job) -> Iterator[Finding]:
     pattern = interfaces.setting(facts, NCCL_VARIABLE)
-    if pattern and "addresses" in facts.get("network", {}) and not interfaces.nccl_addresses(facts):
+    if "addresses" not in facts.get("network", {}):
+        return
+    if pattern and not interfaces.nccl_addresses_by_name(facts):
         family = facts["settings"].get("NCCL_SOCKET_FAMILY")
         yield Finding(
             "network.nccl-ifname",
@@ -44,6 +46,24 @@ def nccl_interface(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
+def nccl_comm_id(facts: Facts, job: Job) -> Iterator[Finding]:
+    value = facts["settings"].get(COMM_ID)
+    if value is None or "addresses" not in facts.get("network", {}):
+        return
+    if "resolve" in facts.get("faults", {}) or interfaces.nccl_addresses(facts):
+        return
+    remote = interfaces.comm_id_address(facts)
+    cause = f"no interface is on the subnet of {remote}" if remote else "it names no known host"
+    yield Finding(
+        "network.nccl-comm-id",
+        FAILURE if job.backend == "nccl" else WARNING,
+        f"NCCL cannot start with {COMM_ID}={value}: {cause}",
+        f"Unset {COMM_ID}, which torch does not need, or give it rank 0's address and a port on "
+        "a subnet that every host is on.",
+        (_usable(facts),),
+    )
+
+
 def loopback(facts: Facts, job: Job) -> Iterator[Finding]:
     for backend in dict.fromkeys(["gloo", job.backend]):
         local = list(filter(interfaces.is_loopback, interfaces.backend_addresses(facts, backend)))
@@ -51,7 +71,10 @@ def loopback(facts: Facts, job: Job) -> Iterator[Finding]:
             continue
         variable, resolved = _VARIABLES[backend], facts["network"]["host_resolves_to"]
         fix = f"Set {variable} to the interface that leads to the other hosts."
-        if chosen := interfaces.setting(facts, variable):
+        if backend == "nccl" and COMM_ID in facts["settings"]:
+            cause = f"{COMM_ID}={facts['settings'][COMM_ID]} selects loopback"
+            fix = f"Unset {COMM_ID}, or give it an address that the other hosts reach."
+        elif chosen := interfaces.setting(facts, variable):
             cause = f"{variable}={chosen} selects loopback"
         elif backend == "nccl":
             cause = "loopback is the only usable interface"
