@@ -25,6 +25,8 @@ from commcheck._wording import name_exception, name_ranks, name_seconds
 _SLICE = 0.1
 _UNHEARD_AFTER = 2.0
 _USUAL_WARN_AFTER = 30.0
+# For NCCL's watchdog to fire on a rank that began to wait later, and for every rank to dump.
+_DUMP_TIME = 120.0
 
 _log = logging.getLogger("commcheck")
 
@@ -32,6 +34,11 @@ _log = logging.getLogger("commcheck")
 def usual_timeout(limit: float) -> float:
     """Just under the group's own, so that the report comes before the backend ends the job."""
     return limit - min(limit / 10, 10.0)
+
+
+def timeout_on_nccl(limit: float) -> float:
+    """Past the group's own: ending the job sooner would keep the flight recorder from dumping."""
+    return limit + min(limit / 2, _DUMP_TIME)
 
 
 def usual_warn_after(timeout: float) -> float:
@@ -50,7 +57,7 @@ class Call:
     moving = ""  # this rank's part in a running transfer
     waiting = False  # for other ranks, rather than busy with work of its own
     _raised: CommCheckError | None = None
-    _warned = False
+    warnings = 0  # so far
     _flaw: Exception | None = None
     _timeout: float | None = None
     tag: str | int | None = None
@@ -116,9 +123,15 @@ class Call:
         return name_call(self.name, self.number, self.tag)
 
     @property
+    def warning_number(self) -> int:
+        """Rises with each warning on the group. A call has at most two."""
+        return 2 * self.number + self.warnings
+
+    @property
     def timeout(self) -> float:
-        settings, limit = self.session.settings, self.session.group_timeout
-        return self._timeout or (settings and settings.timeout) or usual_timeout(limit)
+        session = self.session
+        usual = timeout_on_nccl if session.on_nccl else usual_timeout
+        return self._chosen_timeout() or usual(session.group_timeout)
 
     @property
     def remaining(self) -> float:
@@ -179,10 +192,11 @@ class Call:
         while not done(max(0.0, min(_SLICE, self.remaining))):
             for hook in _hooks.while_waiting:
                 hook()
+            self.session.read_group_timeout()
             if meeting.closed() or self.remaining <= 0 or meeting.gone():
                 return False
-            if not self._warned and _clock.now() - self.started >= self._warn_after():
-                self._warned = True
+            if self._is_warning_due():
+                self.warnings += 1
                 meeting.warn(self)
         return True
 
@@ -225,9 +239,19 @@ class Call:
             text = "commcheck: rank %d failed in %s, and is waiting to tell the other ranks"
             _log.warning(text, self.session.rank, self.title, exc_info=error)
 
-    def _warn_after(self) -> float:
+    def _chosen_timeout(self) -> float | None:
         settings = self.session.settings
-        return (settings and settings.warn_after) or usual_warn_after(self.timeout)
+        return self._timeout or (settings.timeout if settings else None)
+
+    def _is_warning_due(self) -> bool:
+        session, settings = self.session, self.session.settings
+        if not self.warnings:
+            after = (settings and settings.warn_after) or usual_warn_after(self.timeout)
+            return _clock.now() - self.started >= after
+        if self.warnings > 1 or not session.on_nccl or self._chosen_timeout():
+            return False
+        # The watchdog may end the job before this call can raise.
+        return self.timeout - self.remaining >= usual_timeout(session.group_timeout)
 
     def _share(self, error: BaseException) -> None:
         """Tells the other ranks of an exception on this one."""

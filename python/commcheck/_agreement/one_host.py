@@ -54,7 +54,7 @@ class OneHost(Meeting):
         return self._conclude(call)
 
     def warn(self, call: Call) -> None:
-        if self.host.claim(WARNING, call.number):
+        if self.host.claim(WARNING, call.warning_number):
             Job(lambda: call.log_delay(inquiry.investigate(call, self._roll(call), {})))
 
     def _conclude(self, call: Call) -> Verdict:

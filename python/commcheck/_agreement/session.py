@@ -42,12 +42,14 @@ class Session:
         self.meeting = Meeting(self)
         self.key = ""
         self.group_timeout = 0.0
+        self.on_nccl = False
         if group is not None and watcher is not None and self.size > 1:
             # Weak, because a group that outlives its destruction breaks the next one.
             self._group = weakref.ref(group)
             self.watcher = watcher
             self.key = _torch.group_key(group)
-            self.group_timeout = _torch.timeout_of(group)
+            self.read_group_timeout()
+            self.on_nccl = _torch.uses_nccl(group)
             self.meeting = Handshake(self)
         else:
             self.settle_on([[0]])
@@ -66,6 +68,11 @@ class Session:
         if group is None:
             raise RuntimeError("the process group has been destroyed")
         return group
+
+    def read_group_timeout(self) -> None:
+        """The program can change it, and Inductor extends it."""
+        if self.key and (group := self._group()) is not None:
+            self.group_timeout = _torch.timeout_of(group)
 
     def settle_on(self, hosts: list[list[int]]) -> None:
         self.local = next(places for places in hosts if self.place in places)

@@ -125,7 +125,7 @@ class StoreMeeting(Meeting):
             self._kept_report = await_verdict(store, key)
 
     def warn(self, call: Call) -> None:
-        if self.number and (self.host is None or self.host.claim(WARNING, call.number)):
+        if self.number and (self.host is None or self.host.claim(WARNING, call.warning_number)):
             number = self.number + bool(call.moving)
             self.link.start(lambda store: self._warn(store, call, number))
 
@@ -144,7 +144,7 @@ class StoreMeeting(Meeting):
 
     def _warn(self, store: Connection, call: Call, number: int) -> None:
         """One rank a host logs, and one of those does the asking for all."""
-        key = f"{self.rounds.prefix}/warning/{call.number}"
+        key = f"{self.rounds.prefix}/warning/{call.warning_number}"
         host_key = f"{key}/{process.memory_domain()}"
         if not self._elect(store, host_key):
             return

@@ -41,6 +41,7 @@ class World:
         self.default_id = id(default)
         self._pid = os.getpid()
         self.watcher: Watcher | None = None
+        _torch.follow_groups()
         if default.size() > 1:
             link, who = Link(_torch.store_of(default)), process.identify(_last_closed)
             self.watcher = Watcher(link, default.rank(), default.size(), who, self)
@@ -118,7 +119,13 @@ def current_world() -> World | None:
         default = _torch.default_group()
         if _world is not None and _world.default_id != id(default):
             _world.close("destroyed its process group")
-        if _world is None and default is not None and not _is_inherited(default):
+        # shrink_group sets the default group before it registers it.
+        if (
+            _world is None
+            and default
+            and _torch.is_registered(default)
+            and not _is_inherited(default)
+        ):
             _world = World(default)
             _close_when_child_ends()
         return _world

@@ -1,0 +1,60 @@
+"""Default deadlines follow the backend's time-out. Gloo stands in for NCCL, by name only."""
+
+import logging
+import queue
+from datetime import timedelta
+from logging.handlers import QueueHandler
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from commcheck import MissingRankError, _torch, safe_barrier
+from verdicts import attempt
+
+
+def pose_as_nccl():
+    _torch.backend_names = lambda group: {"cuda": "nccl"}
+
+
+@pytest.mark.ranks(2, group_timeout=77)
+def test_inductors_extension_counts_until_it_is_used_up(rank):
+    safe_barrier()
+    group = dist.group.WORLD
+    c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=100))
+    assert _torch.timeout_of(group) == 77
+    pose_as_nccl()
+    for _ in range(2):
+        c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=100))
+    assert (_torch.timeout_of(group), _torch.timeout_of(group, "gloo")) == (277, 77)
+    with mock.patch.object(_torch, "time", mock.Mock(monotonic=lambda: 1e12)):
+        assert _torch.timeout_of(group) == 277
+        for _ in range(2):
+            dist.barrier()
+        assert _torch.timeout_of(group) == 77
+
+
+@pytest.mark.ranks(2)
+def test_a_call_reads_the_groups_time_out_afresh(rank):
+    group = dist.new_group()
+    safe_barrier(group=group)
+    c10d._set_pg_timeout(timedelta(seconds=0.3), group)
+    if rank == 0:
+        assert type(attempt(safe_barrier, group=group).error) is MissingRankError
+    dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_on_nccl_a_call_reports_before_the_watchdog_and_raises_after_it(rank, monkeypatch):
+    pose_as_nccl()
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "100ms")
+    group, logged = dist.new_group(), queue.SimpleQueue()
+    safe_barrier(group=group)
+    logging.getLogger("commcheck").addHandler(QueueHandler(logged))
+    c10d._set_pg_timeout(timedelta(seconds=1.5), group)
+    if rank == 0:
+        error, seconds = attempt(safe_barrier, group=group)
+        assert error.ranks == (1,) and seconds > 2
+        assert all("for rank 1" in logged.get_nowait().getMessage() for _ in range(2))
+    dist.barrier()
