@@ -13,6 +13,7 @@ from commcheck._frameworks.results import collect_results
 from commcheck._frameworks.sync import assert_same, run_once
 from commcheck._frameworks.tmpdir import shared_tmpdir
 from commcheck._guard import guard
+from commcheck._torch_compile import untraced
 
 __all__ = [
     "assert_same",
@@ -30,3 +31,6 @@ __all__ = [
     "safe_gather_object",
     "shared_tmpdir",
 ]
+
+for _name in __all__:
+    untraced(globals()[_name])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import shutil
 import uuid
@@ -10,10 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from commcheck import _log
 from commcheck._agreement import Call, Job
 from commcheck._errors import CommCheckError
 from commcheck._frameworks.shared_dir import prove_shared, work_together
 from commcheck._settings import Timeout
+from commcheck._torch_compile import untraced
 from commcheck._transfer import broadcast_message
 from commcheck._wording import name_exception
 
@@ -21,22 +22,41 @@ from commcheck._wording import name_exception
 _ATTEMPTS_TO_LEAVE = 32
 _TIDYING_SECONDS = 2.0
 
-_log = logging.getLogger("commcheck")
 
-
-@contextlib.contextmanager
 def shared_tmpdir(
     parent: "str | os.PathLike[Any] | None" = None,
     *,
     group: Any = None,
     timeout: Timeout = None,
     tag: str | int | None = None,
-) -> Iterator[Path]:
-    """Yields a new, empty directory that every rank sees and can write to.
+) -> contextlib.AbstractContextManager[Path]:
+    """A context with a new, empty directory that every rank sees and can write to.
 
     It is in `parent`, or else in the working directory of the group's first rank, and is removed
     once all ranks have left the block. `timeout` applies to entering and to leaving.
     """
+    return _Untraced(_shared_tmpdir(parent, group, timeout, tag))
+
+
+class _Untraced:
+    """contextlib's own methods serve every context, so torch.compile must go on tracing them."""
+
+    def __init__(self, context: contextlib.AbstractContextManager[Path]) -> None:
+        self._context = context
+
+    @untraced
+    def __enter__(self) -> Path:
+        return self._context.__enter__()
+
+    @untraced
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._context.__exit__(*error)
+
+
+@contextlib.contextmanager
+def _shared_tmpdir(
+    parent: "str | os.PathLike[Any] | None", group: Any, timeout: Timeout, tag: str | int | None
+) -> Iterator[Path]:
     created: list[Path] = []
     try:
         with Call("shared_tmpdir", group, timeout, tag) as call:
@@ -103,7 +123,7 @@ def _leave(leaving: Callable[[], Call], path: Path, failure: BaseException | Non
                     break
     finally:
         if not left:
-            _log.warning("commcheck: %s is kept, since some ranks may still use it", path)
+            _log.warn(f"commcheck: {path} is kept, since some ranks may still use it")
     if first is not None:
         raise first
 
@@ -118,4 +138,4 @@ def _as_posted(failure: BaseException) -> BaseException:
 def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):
-        _log.warning("commcheck: %s could not be removed", path)
+        _log.warn(f"commcheck: {path} could not be removed")
