@@ -10,6 +10,7 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.data import DistributedSampler
 
 import commcheck
 from commcheck.testing import run_ranks
@@ -29,13 +30,14 @@ def detection(index, convert):
 def compare(rank, options):
     from mmengine.dist import collect_results_cpu, collect_results_gpu
 
+    sampler = DistributedSampler(range(options.size), shuffle=False)
     ways = {
-        "commcheck": commcheck.collect_results,
+        "commcheck": lambda part, size: commcheck.collect_results(part, sampler),
         "mmengine, files": collect_results_cpu,
         "mmengine, all_gather_object": collect_results_gpu,
     }
     convert = torch.tensor if options.tensors else np.asarray
-    part = [detection(index, convert) for index in range(rank, options.size, options.ranks)]
+    part = [detection(index, convert) for index in sampler]
     commcheck.safe_barrier()
     seconds = {name: [] for name in ways}
     for _ in range(options.runs):

@@ -6,22 +6,23 @@ from torch.utils.data import DistributedSampler
 import commcheck
 
 
-def before(part, size):
+def before(part, sampler):
     # The padding is counted, and the order is not the data set's.
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, part)
     return [result for part in parts for result in part]
 
 
-def after(part, size):
-    return commcheck.collect_results(part, size)
+def after(part, sampler):
+    return commcheck.collect_results(part, sampler)
 
 
 dist.init_process_group("gloo")
 dataset = [10, 20, 30, 40, 50]
-part = [dataset[index] for index in DistributedSampler(dataset, shuffle=False)]
+sampler = DistributedSampler(dataset, shuffle=False)
+part = [dataset[index] for index in sampler]
 for collect in (before, after):
-    results = collect(part, len(dataset))
+    results = collect(part, sampler)
     if dist.get_rank() == 0:
         print(f"{collect.__name__}: {results}, mean {sum(results) / len(results):.1f}")
 dist.destroy_process_group()

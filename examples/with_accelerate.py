@@ -8,21 +8,15 @@ import commcheck
 
 accelerator = Accelerator(cpu=True)
 samples = commcheck.run_once(lambda: torch.randn(11, 4))
-model, loader = accelerator.prepare(
-    torch.nn.Linear(4, 1), DataLoader(list(enumerate(samples)), batch_size=2)
-)
+model, loader = accelerator.prepare(torch.nn.Linear(4, 1), DataLoader(samples, batch_size=2))
 commcheck.assert_same(model)
 
-# collect_results would put these in the wrong order. Indices restore it and drop the padding.
-outputs = {}
 with torch.no_grad():
-    for indices, batch in loader:
-        outputs.update(zip(indices.tolist(), model(batch), strict=True))
-parts = commcheck.safe_gather_object(outputs)
+    part = [output for batch in loader for output in model(batch)]
+results = commcheck.collect_results(part, loader)
 
-if parts is not None:
-    merged = {index: output for part in parts for index, output in part.items()}
-    results = torch.stack([merged[index] for index in range(len(samples))])
+if results is not None:
     expected = accelerator.unwrap_model(model)(samples)
-    print(f"{len(results)} results, in order: {torch.allclose(results, expected, atol=1e-6)}")
+    in_order = torch.allclose(torch.stack(results), expected, atol=1e-6)
+    print(f"{len(results)} results, in order: {in_order}")
 accelerator.end_training()

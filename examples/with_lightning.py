@@ -35,7 +35,7 @@ class Regressor(lightning.LightningModule):
     def on_validation_epoch_end(self):
         # The sanity check stops after two batches, so most results would be missing.
         if not self.trainer.sanity_checking:
-            errors = commcheck.collect_results(self.errors, len(VALIDATE))
+            errors = commcheck.collect_results(self.errors, self.trainer.val_dataloaders)
             if errors is not None:
                 print(f"{len(errors)} samples, error {sum(errors) / len(errors):.3f}")
         self.errors.clear()

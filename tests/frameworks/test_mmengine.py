@@ -31,7 +31,7 @@ def healthy_results(calls, rank, ranks):
         [str(inspect.signature(call)) for call in calls],
         collect(part, 5),
         collect(results=part, size=5, device="gpu"),
-        on_cpu(result_part=part, size=2),
+        on_cpu(result_part=part[:1], size=2),
         on_gpu(part, 5),
         (broadcast(box, src=ranks - 1), box),
         (seed(), np.random.random()),
@@ -62,6 +62,12 @@ def test_healthy_results_stay_and_faults_are_named(rank, tmp_path):
     assert (tmp_path / "precious").exists()
     with pytest.raises(cc.MismatchError, match="missing on rank 1"):
         collect([0] * (2 - rank), 4)
+    for counts, size, blamed in [((4, 4), 4, (0, 1)), ((3, 2), 4, (0,)), ((4, 4), 5, (0, 1))]:
+        with pytest.raises(cc.MismatchError, match="more results than the sampler's") as caught:
+            collect([0] * counts[rank], size)
+        assert caught.value.ranks == blamed
+    with pytest.raises(cc.MismatchError, match="size differs on rank 1"):
+        collect([0], 1 + rank)
     with pytest.raises(cc.MismatchError, match=r"sync_random_seed.* at test_mmengine\.py"):
         seed() if rank else broadcast([0])
     with pytest.raises(cc.MismatchError, match="shape"):
@@ -80,6 +86,8 @@ def test_without_a_process_group_even_under_a_launcher(rank):
         expected = healthy_results(imported_by_name(), 0, 1)
         install()
         assert healthy_results(imported_by_name(), 0, 1) == expected
+        with pytest.raises(cc.MismatchError, match="3 results, for a share of 2"):
+            imported_by_name()[0]([0, 1, 2], 2)
 
 
 @pytest.mark.skipif(not find_spec("cv2"), reason="mmengine.runner needs opencv-python-headless")

@@ -1,106 +1,91 @@
-"""Results that `DistributedSampler` spread over the ranks, back in the data set's order."""
+"""`collect_results`: one result for each sample, in the data set's order."""
 
 import itertools
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeVar
 
-from commcheck import _clock
-from commcheck._agreement import EVERYBODY, Call, odd_ones_out
+from commcheck._agreement import Call
+from commcheck._collectives.objects import broadcast_object, gather_objects
 from commcheck._collectives.pickling import dump, load
 from commcheck._errors import MismatchError
+from commcheck._frameworks.sampling import ShardingError, order_of, shard_of
 from commcheck._settings import Timeout
 from commcheck._transfer import gather_messages
-from commcheck._wording import message, name_ranks, table_of
+from commcheck._wording import message
 
 T = TypeVar("T")
 
-_MOST_ROWS = 20
+_NO_SIZE = (
+    "a size does not tell how samples were dealt to the ranks. Replace collect_results(part, "
+    "len(dataset)) with collect_results(part, loader), or pass the sampler or this rank's indices"
+)
 
 
 def collect_results(
     part: Iterable[T],
-    size: int,
+    dealt_by: Iterable[Any] | None = None,
     *,
     group: Any = None,
     timeout: Timeout = None,
     tag: str | int | None = None,
+    size: None = None,
 ) -> list[T] | None:
-    """Returns the `size` results of all ranks on the group's first rank, and None elsewhere.
+    """Returns each sample's result once, in the data set's order, on the group's first rank.
 
-    `part` has one result for each sample that `DistributedSampler` gave this rank. The list is in
-    the order from which the sampler dealt them, without its padding.
+    The other ranks get None. It raises on all ranks if samples are missing, if the ranks were not
+    sharded, or if the order cannot be known.
+
+    Args:
+        part: One result for each sample that this rank was dealt, in the order of dealing.
+        dealt_by: The DataLoader or sampler that dealt them, before its next `set_epoch` or pass,
+            or else their indices in the data set.
+        size: Refused, with the way to upgrade.
     """
+    # The program's own code runs before the call: it may make checked calls, and is no waiting.
+    failures: list[BaseException] = []
+    try:
+        if size is not None or _is_number(dealt_by):
+            raise TypeError(_NO_SIZE)
+        own = as_list(part)
+        shard = shard_of(dealt_by, len(own))
+    except BaseException as error:
+        failures.append(error)
+
     with Call("collect_results", group, timeout, tag) as call:
-        return collect(call, part, size)
+        if failures:
+            raise failures.pop()
+        shards = gather_objects(call, 0, shard)
+        order, fault = [], None
+        if shards:
+            try:
+                order = order_of(dict(zip(call.session.ranks, shards, strict=True)))
+            except ShardingError as error:
+                fault = message(f"{call.title}: {error.problem}", error.lines), error.ranks
+        if fault := broadcast_object(call, 0, fault):
+            call.fail(MismatchError(*fault))
+        parts = gather_parts(call, own)
+    if parts is None:
+        return None
+    results = list(itertools.chain.from_iterable(parts))
+    return [results[position] for position in order]
 
 
-def collect(call: Call, part: Iterable[T], size: int, short: bool = False) -> list[T] | None:
-    """If any rank says `short`, the ranks may also have fewer than `size` results in all."""
-    if isinstance(part, str | bytes | Mapping) or not isinstance(part, Iterable):
+def as_list(part: Iterable[T]) -> list[T]:
+    if isinstance(part, str | bytes | Mapping | Set) or not isinstance(part, Iterable):
         raise TypeError(f"part must be a list of results, not {type(part).__name__}")
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise TypeError(f"size must be an integer, not {type(size).__name__}")
-    if (size := operator.index(size)) < 0:
-        raise ValueError(f"size must not be negative, but is {size}")
-    own = list(part)
-    call.started = _clock.now()  # a generator does the whole evaluation, which is no waiting
-    session = call.session
-    notes = call.agree(0, None, None, b"%d %d %d" % (len(own), size, short), EVERYBODY)
-    counts, sizes, shorts = zip(*(map(int, note.split()) for note in notes), strict=True)
-    if len(set(sizes)) > 1:
-        call.fail(_different_sizes(call, sizes))
-    if not (any(shorts) and sum(counts) <= size):
-        # Every rank has read the whole data set. Interleaving would repeat its first samples.
-        unsharded = not any(shorts) and min(size, session.size) > 1 and set(counts) == {size}
-        if sum(counts) < size or unsharded or list(counts) != _dealt(sum(counts), session.size):
-            call.fail(_wrong_counts(call, counts, size))
-        del own[_dealt(size, session.size)[session.place] :]
+    return list(part)
 
-    messages = gather_messages(call, 0, dump(own if session.place else None))
+
+def gather_parts(call: Call, own: list[T]) -> list[list[T]] | None:
+    """Every rank's list, on the group's first rank. Its own is not copied."""
+    first = call.session.place == 0
+    messages = gather_messages(call, 0, dump(None if first else own))
     parts = [own]
     while messages and messages[1:]:
         parts.append(load(messages.pop(1)))  # each is freed before the next is unpickled
     call.step("unpickle")
-    if session.place:
-        return None
-    gap: Any = object()
-    rows = itertools.zip_longest(*parts, fillvalue=gap)
-    return [result for row in rows for result in row if result is not gap]
+    return parts if first else None
 
 
-def _dealt(total: int, ranks: int) -> list[int]:
-    """How many each rank gets when `total` samples are dealt in turn."""
-    return [len(range(place, total, ranks)) for place in range(ranks)]
-
-
-def _different_sizes(call: Call, sizes: Sequence[int]) -> MismatchError:
-    ranks = call.session.ranks
-    facts = {rank: f"size={size}" for rank, size in zip(ranks, sizes, strict=True)}
-    odd = odd_ones_out(facts, ranks[0])
-    headline = f"{call.title}: the size differs on {name_ranks(odd)}"
-    return MismatchError(message(headline, table_of(facts)), odd)
-
-
-def _wrong_counts(call: Call, counts: Sequence[int], size: int) -> MismatchError:
-    ranks = call.session.ranks
-    shares = _dealt(size, len(ranks))
-    rows = list(zip(ranks, counts, shares, strict=True))
-    if blamed := [rank for rank, count, share in rows if count < share]:
-        problem = f"results are missing on {name_ranks(blamed)}"
-    else:
-        blamed = [rank for rank, count, _ in rows if count > shares[0]]
-        if len(blamed) in (0, len(ranks)):
-            blamed = odd_ones_out(dict(zip(ranks, counts, strict=True)), ranks[0]) or blamed
-        problem = f"the count of {name_ranks(blamed)} fits no interleaving"
-    facts = {
-        rank: f"{count} result{'s' * (count != 1)}, for a share of {share}"
-        for rank, count, share in rows
-    }
-    lines = [
-        *table_of(facts, _MOST_ROWS),
-        "  Each rank must pass one result for each sample that DistributedSampler gave it.",
-        "  With one result a batch, drop_last or another way of sharding, use safe_gather_object.",
-    ]
-    headline = f"{call.title}: {problem} ({sum(counts)} in all, size={size})"
-    return MismatchError(message(headline, lines), blamed)
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0

@@ -1,6 +1,5 @@
-"""mmengine's distributed calls, checked. On one rank they do exactly what mmengine's own do."""
+"""mmengine's distributed calls, checked. On one rank they need no process group."""
 
-import logging
 import sys
 import weakref
 from typing import Any
@@ -8,34 +7,38 @@ from typing import Any
 import numpy as np
 from mmengine.dist import get_world_size
 
+from commcheck import _log
 from commcheck._agreement import Call
 from commcheck._collectives.objects import broadcast_object
-from commcheck._frameworks.results import collect
+from commcheck._torch_compile import untraced
+from commcheck.integrations._mmengine_results import collect_in_turn, wrong_counts
 
-_log = logging.getLogger("commcheck")
 _warned: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
+@untraced
 def collect_results(part: Any, size: int, device: str, tmpdir: str | None) -> Any:
     if device not in ("cpu", "gpu", "npu"):
         raise NotImplementedError(f"device must be 'cpu', 'gpu' or 'npu', not {device!r}")
     assert device == "cpu" or tmpdir is None, f"tmpdir should be None when device is {device}"
     if get_world_size() == 1:
+        if len(part) > size:
+            raise wrong_counts("collect_results", {0: len(part)}, size)
         return part[:size]
     # A metric may keep one result for each batch, and is given the data set's size all the same.
     metric = _metric_in(sys._getframe(2).f_locals)
     with Call("collect_results", None, None, None) as call:
-        results = collect(call, part, size, short=metric is not None)
+        results = collect_in_turn(call, part, size, short=metric is not None)
     if metric and results is not None and len(results) < size and metric not in _warned:
         _warned.add(metric)
-        _log.warning(
-            "commcheck: %s has %d results for %d samples. Unless it keeps one result for each "
-            "batch or skips samples on purpose, results are missing.",
-            *(metric.__name__, len(results), size),
+        _log.warn(
+            f"commcheck: {metric.__name__} has {len(results)} results for {size} samples. Unless "
+            "it keeps one result for each batch or skips samples on purpose, results are missing."
         )
     return results
 
 
+@untraced
 def broadcast_object_list(data: list[Any], src: int, group: Any) -> None:
     assert isinstance(data, list), f"data must be a list, not {type(data).__name__}"
     if get_world_size(group) > 1:
@@ -45,6 +48,7 @@ def broadcast_object_list(data: list[Any], src: int, group: Any) -> None:
             data[:] = broadcast_object(call, root, data)
 
 
+@untraced
 def sync_random_seed(group: Any) -> int:
     seed = np.random.randint(2**31)  # on every rank, or their later draws would change
     if get_world_size(group) > 1:
