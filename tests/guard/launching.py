@@ -50,6 +50,16 @@ def python(directory, *words, **options):
     return run(directory, sys.executable, *words, **options)
 
 
+def torchrun(directory, *arguments):
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    program = [PROGRAMS / "with_ddp.py", *arguments]
+    return python(directory, "-m", "torch.distributed.run", *options, *program, guard="1")
+
+
+def lightning(directory, *arguments):
+    return python(directory, "-m", "commcheck", "guard", PROGRAMS / "with_lightning.py", *arguments)
+
+
 def _end_descendants(mark):
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
