@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -145,7 +145,7 @@ for _ in range(2):
     site.addpackage(sys.argv[1], "commcheck-guard.pth", set())
 print("ran")
 """
-    done = python(tmp_path, "-S", "-c", program, sysconfig.get_path("platlib"), guard="1")
+    done = python(tmp_path, "-S", "-c", program, Path(__file__).parents[2] / "python", guard="1")
     assert (done.returncode, done.stdout) == (0, "ran\n")
     (message,) = done.stderr.splitlines()
     assert "runs unguarded" in message and "_commcheck_startup" in message
