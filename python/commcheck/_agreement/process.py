@@ -127,6 +127,8 @@ def live_stack(thread: int | None = None) -> str:
         if not (code := frame.f_code).co_filename.startswith(("<frozen", PACKAGE))
         and (is_users(code.co_filename) or code.co_name not in _PLUMBING)
     ]
+    # They include this frame. The cycle would keep every thread's locals, and so a destroyed group.
+    del frames, top
     if thread and not any(users for users, _ in steps):
         return live_stack()  # an idle thread of a pool says nothing
     # The user's last few lines, and both ends of what a library is doing for the last of them.
