@@ -64,7 +64,7 @@ def global_ranks(group: ProcessGroup) -> list[int]:
 
 def group_key(group: ProcessGroup) -> str:
     """What all members of a group call it, and no other group of this default group."""
-    name = group.group_name
+    name: str = group.group_name
     if group is default_group():
         name = "0"
     elif not _is_counted(name):
@@ -106,7 +106,8 @@ class _GroupNames(dict["ProcessGroup", str]):
 
     def clear(self) -> None:
         with self._lock:
-            for table in (super(), self._counts, self._ordinals, self._tags):
+            super().clear()
+            for table in (self._counts, self._ordinals, self._tags):
                 table.clear()
 
     def _number_new_groups(self) -> None:
@@ -162,10 +163,10 @@ def _follow_extensions(c10d: Any) -> None:
     c10d._add_ephemeral_timeout_for_all_pgs = extend_and_note
 
 
-def memberships() -> dict[int, list[int]]:
-    """The global ranks of each of this rank's groups, by the id of the group."""
-    groups = sys.modules[_C10D]._world.pg_group_ranks.copy()
-    return {id(group): list(ranks) for group, ranks in groups.items() if type(group) is not int}
+def live_groups() -> list[ProcessGroup]:
+    """Those that this rank is a member of."""
+    groups = list(sys.modules[_C10D]._world.pg_group_ranks)
+    return [group for group in groups if type(group) is not int]
 
 
 def store_of(group: ProcessGroup) -> Store:
@@ -173,12 +174,13 @@ def store_of(group: ProcessGroup) -> Store:
     return store
 
 
-def tcp_port(store: Store) -> int | None:
-    """The server's port, if there is a TCPStore under the prefixes."""
+def tcp_address(store: Any) -> tuple[str, int] | None:
+    """The server's host and port, if there is a TCPStore under the prefixes."""
     c10d = sys.modules[_C10D]
     while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
-    return store.port if isinstance(store, sys.modules["torch.distributed"].TCPStore) else None
+    is_tcp = isinstance(store, sys.modules["torch.distributed"].TCPStore)
+    return (store.host, store.port) if is_tcp else None
 
 
 def backend_names(group: ProcessGroup) -> dict[str, str]:
@@ -219,7 +221,7 @@ def _extension_of(group: ProcessGroup) -> float:
     return 0.0 if used and _launches(group) > extension.launches + 1 else extension.seconds
 
 
-def _launches(group: ProcessGroup) -> int:
+def _launches(group: Any) -> int:
     try:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:  # a backend that keeps no count

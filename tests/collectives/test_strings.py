@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from commcheck import MismatchError, MissingRankError, safe_broadcast_str
@@ -63,3 +64,9 @@ def test_ctrl_c_in_the_express_path_leaves_the_group(rank):
     expected = KeyboardInterrupt if rank == 0 else MissingRankError
     with pytest.raises(expected, match=r"(?s)rank 0.*KeyboardInterrupt" if rank else None):
         safe_broadcast_str("text")
+
+
+@pytest.mark.ranks(2)
+def test_numpys_integers_and_strings_are_tags_like_pythons(rank):
+    for plain, numpys in [(3, np.int64(3)), ("a", np.str_("a"))]:
+        assert safe_broadcast_str("x", tag=numpys if rank else plain) == "x"

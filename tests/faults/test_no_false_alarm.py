@@ -33,6 +33,7 @@ def exchange(label, group=None):
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_destroy_and_init_again(store, hosts):
     def body(rank):
+        gc.disable()  # a cycle that holds a group would keep its store's server
         address = os.environ["COMMCHECK_TEST_INIT_METHOD"]
         for run in range(4):
             dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
@@ -50,11 +51,14 @@ def test_destroy_and_init_again(store, hosts):
 def test_200_groups_leave_nothing_behind(hosts):
     def body(rank):
         gc.disable()  # nothing may wait for the collector
+        store = dist.distributed_c10d._get_default_store()
         for number in range(200):
             group = dist.new_group()
             exchange(number, group)
             dist.destroy_process_group(group)
             del group
+        dist.barrier()
+        assert sum("commcheck/" in key for key in store.list_keys()) < 20
         return (
             len(list(strikes.segments())),
             len(os.listdir("/proc/self/fd")),
@@ -147,23 +151,8 @@ def test_rank_0_hosts_the_store_and_leaves_first(hosts, capfd):
     assert "[c10d]" not in capfd.readouterr().err.replace("[c10d] The hostname", "")
 
 
-@pytest.mark.parametrize("hosts", [1, 3])
-def test_the_stores_host_stays_for_a_subgroup_that_it_is_not_in(hosts):
-    def body(rank):
-        group = dist.new_group([1, 2])
-        safe_barrier()
-        if rank:
-            time.sleep(0.3)
-            for _ in range(3):
-                assert safe_broadcast_str(str(rank), group=group) == "1"
-        dist.destroy_process_group()
-
-    launch(body, 3, hosts=hosts, store="rank0")
-
-
 def test_a_store_that_the_program_holds_outlives_rank_0s_group():
     def body(rank):
-        commcheck._agreement.world._LINGER = 0.3
         store, *_ = next(dist.rendezvous(os.environ["COMMCHECK_TEST_INIT_METHOD"], rank, 3))
         dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
         group = dist.new_group([1, 2])

@@ -93,9 +93,8 @@ def test_the_store_is_lost(hosts, first_call, sign):
         dist.barrier()
         return attempt(safe_barrier, timeout=DEADLINE)
 
-    for error, seconds in launch(body, 4, hosts=hosts):
-        assert type(error) is MissingRankError and error.ranks == () and seconds < BOUND
-        assert "cannot reach the job's store" in str(error)
+    text = one_verdict(launch(body, 4, hosts=hosts), MissingRankError, [], BOUND)
+    assert "cannot reach the job's store" in text
 
 
 def test_a_lost_store_does_not_make_a_finished_rank_look_killed():

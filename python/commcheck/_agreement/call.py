@@ -13,17 +13,20 @@ from typing import Any, NoReturn
 
 from commcheck import _clock, _hooks, _settings
 from commcheck._agreement import process
-from commcheck._agreement.record import MAX_PAYLOAD, NOBODY, check_tag, sign, sign_call
+from commcheck._agreement.record import MAX_PAYLOAD, NOBODY, as_tag, sign, sign_call
 from commcheck._agreement.session import Session
 from commcheck._agreement.verdict import DAMAGE, GO, Verdict, name_call
 from commcheck._agreement.workers import Job
 from commcheck._agreement.world import session_of
 from commcheck._errors import CommCheckError, CorruptionError, RankError
+from commcheck._log import warn
 from commcheck._wording import name_exception, name_ranks, name_seconds
 
 # How often a waiting rank looks at the clock, at Ctrl-C and at its neighbours' health.
 _SLICE = 0.1
 _UNHEARD_AFTER = 2.0
+# Once all ranks are in a call, the one that is slowest to its next round is not the late one.
+_ROUND_TIME, _MOST_OVERTIME = 0.5, 1.0
 _USUAL_WARN_AFTER = 30.0
 # For NCCL's watchdog to fire on a rank that began to wait later, and for every rank to dump.
 _DUMP_TIME = 120.0
@@ -54,10 +57,12 @@ class Call:
 
     # Most calls keep these, and the fastest calls cannot afford to set them.
     failure: BaseException | None = None
+    cause: Exception | None = None  # what only this rank knows of an error that all raise
     moving = ""  # this rank's part in a running transfer
     waiting = False  # for other ranks, rather than busy with work of its own
     _raised: CommCheckError | None = None
     warnings = 0  # so far
+    _all_present = -math.inf  # when a round of this call last completed
     _flaw: Exception | None = None
     _timeout: float | None = None
     tag: str | int | None = None
@@ -85,8 +90,7 @@ class Call:
             if timeout is not None:
                 self._timeout = _settings.seconds(timeout)
             if tag is not None:
-                check_tag(tag)
-                self.tag = tag
+                self.tag = as_tag(tag)
         except (TypeError, ValueError) as flaw:
             self._flaw = flaw
 
@@ -179,6 +183,7 @@ class Call:
         self.waiting = True
         outcome = self.session.meeting.meet(self, signature, payload, source)
         self.waiting = False
+        self._all_present = _clock.now()
         if type(outcome) is not Verdict:
             return outcome  # type: ignore[return-value]
         if outcome.kind == GO:
@@ -186,14 +191,17 @@ class Call:
         self.session.lost_verdict = outcome.kind == DAMAGE
         self.fail(outcome.error())
 
+    def note_all_present(self) -> None:
+        self._all_present = _clock.now()
+
     def wait(self, done: Callable[[float], bool]) -> bool:
         """Calls `done(seconds)` until it is true. Returns False when it is time to give up."""
         meeting = self.session.meeting
-        while not done(max(0.0, min(_SLICE, self.remaining))):
+        while not done(max(0.0, min(_SLICE, self._time_left()))):
             for hook in _hooks.while_waiting:
                 hook()
             self.session.read_group_timeout()
-            if meeting.closed() or self.remaining <= 0 or meeting.gone():
+            if meeting.closed() or self._time_left() <= 0 or meeting.gone():
                 return False
             if self._is_warning_due():
                 self.warnings += 1
@@ -224,7 +232,7 @@ class Call:
             session.break_with(error)
         self._raised = error
         try:
-            raise error from (self.failure if isinstance(error, RankError) else None)
+            raise error from (self.failure if isinstance(error, RankError) else self.cause)
         finally:
             del error
 
@@ -236,8 +244,12 @@ class Call:
     def _log_failure(self, error: BaseException, told: threading.Event) -> None:
         """The others may be blocked in a plain collective, and never come to hear of it."""
         if not told.wait(_UNHEARD_AFTER):
-            text = "commcheck: rank %d failed in %s, and is waiting to tell the other ranks"
-            _log.warning(text, self.session.rank, self.title, exc_info=error)
+            text = f"commcheck: rank {self.session.rank} failed in {self.title}"
+            warn(f"{text}, and is waiting to tell the other ranks", error)
+
+    def _time_left(self) -> float:
+        for_round = self._all_present + _ROUND_TIME - _clock.now()
+        return max(remaining := self.remaining, min(for_round, remaining + _MOST_OVERTIME))
 
     def _chosen_timeout(self) -> float | None:
         settings = self.session.settings
@@ -260,7 +272,7 @@ class Call:
             if isinstance(error, Exception) and not self.waiting:
                 self.failure = error
                 if self.session.size > 1:
-                    Job(lambda: self._log_failure(error, told))
+                    Job(lambda: self._log_failure(error, told), deferred=True)
                 signature = sign(call=self.name, tag=self.tag, failed=name_exception(error))
                 trace = process.users_traceback(error).encode(errors="backslashreplace")
                 self.meet(signature, trace[-min(MAX_PAYLOAD, 2000) :], NOBODY)

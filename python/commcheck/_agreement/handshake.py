@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import uuid
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from commcheck import _clock
+from commcheck import _clock, _log
 from commcheck._agreement import inquiry, process, questions
 from commcheck._agreement.many_hosts import ManyHosts
 from commcheck._agreement.one_host import OneHost
@@ -43,11 +42,7 @@ if TYPE_CHECKING:
     from commcheck._agreement.session import Session
 
 # Raised whenever records, keys, the segment or the order of transfers change.
-PROTOCOL = 2
-
-_PROMPT = 0.2  # seconds within which a healthy store answers a new connection
-
-_log = logging.getLogger("commcheck")
+PROTOCOL = 3
 
 
 class Handshake(StoreMeeting):
@@ -76,7 +71,7 @@ class Handshake(StoreMeeting):
         if self.number:
             super().warn(call)
         else:
-            _log.warning("commcheck: %s is still waiting for the job's store", call.title)
+            _log.warn(f"commcheck: {call.title} is still waiting for the job's store")
 
     def leave(self, farewell: str) -> None:
         if self.number:
@@ -85,19 +80,25 @@ class Handshake(StoreMeeting):
     def stay_away(self, farewell: str) -> None:
         """Tells ranks that wait in their first call that this one has crashed before its own."""
         with contextlib.suppress(StoreLost):
-            self.rounds = self.link.run(self._find_attempt)
-            super().leave(farewell)
+            self.find_rounds()
+            self.close_rounds(farewell)
+
+    def find_rounds(self) -> None:
+        if not self.has_met():
+            self.session.attempt = self.link.run(self._find_attempt)
 
     def _attempt(self, call: Call) -> Verdict:
         session = self.session
         self.number = 0
-        search = self.link.start(self._find_attempt)
-        if not search.wait(_PROMPT):
-            Job(self.link.probe)
-            call.wait(lambda seconds: search.wait(seconds) or bool(self.link.lost))
-            if self.link.lost or not search.wait(inquiry.REPORT_WAIT):
-                raise StoreLost(self.link.lost or "it gave no answer")
-        self.rounds = search.result()
+        if not session.has_own_store():
+            link = self.link
+            try:
+                session.attempt = self._search(call)
+            except StoreLost:
+                if not self.may_retry(link, posted=False):
+                    raise
+                self.reach_store(call)
+                return Verdict(STALE)
 
         verdict = self._round(call, process.memory_domain())
         if verdict.kind not in (GO, INCOMPATIBLE):
@@ -115,14 +116,23 @@ class Handshake(StoreMeeting):
             return verdict
 
         session.settle_on(_hosts(verdict))
+        session.store_host = next(iter(verdict.ranks), None)
         rounds = None
         if segment and len(session.local) > 1:
             rounds = host.Rounds(segment, [seats.index(place) for place in session.local])
         if rounds and len(session.hosts) == 1:
             session.meeting = OneHost(session, rounds)
         else:
-            session.meeting = ManyHosts(session, rounds, f"{self.rounds.prefix}/calls")
+            session.meeting = ManyHosts(session, rounds)
         return verdict
+
+    def _search(self, call: Call) -> str:
+        link = self.link
+        search = link.start(self._find_attempt)
+        call.wait(lambda seconds: search.wait(seconds) or link.ended)
+        if link.ended or not search.wait(inquiry.REPORT_WAIT):
+            raise StoreLost(link.lost or "it gave no answer")
+        return search.result()
 
     def _round(self, call: Call, place: object) -> Verdict:
         """Ranks that name the same place are put on one host."""
@@ -132,10 +142,13 @@ class Handshake(StoreMeeting):
             "version": __version__,
             "site": call.site.decode(),
             "place": place,
+            "hosts_store": self.number == 2 and self.watcher.hosts_store(),
         }
         verdict = self.post(call, self.session.place, entry, lambda all: self._decide(call, all))
         if self.number == 1:
             self.look_around()
+        if verdict is not None and verdict.kind == GO:
+            call.note_all_present()
         return self.settle(call, verdict)
 
     def _decide(self, call: Call, entries: dict[int, Any]) -> Verdict:
@@ -152,7 +165,8 @@ class Handshake(StoreMeeting):
             lines = [*table_of(versions), "  Install the same version everywhere."]
             return Verdict(INCOMPATIBLE, (), odd, message(text, lines))
         hosts = group_ranks({place: entry["place"] for place, entry in entries.items()}).values()
-        return Verdict(GO, [_pack_hosts(list(hosts))], (), uuid.uuid4().hex)
+        store_host = [ranks[place] for place, entry in entries.items() if entry["hosts_store"]]
+        return Verdict(GO, [_pack_hosts(list(hosts))], store_host, uuid.uuid4().hex)
 
     def _attach(self, nonce: str, seats: list[int]) -> host.Segment | None:
         if len(seats) == 1:
@@ -162,30 +176,34 @@ class Handshake(StoreMeeting):
             name = f"/commcheck-{nonce}-{seats[0]}"
             return host.Segment(name, len(seats), seats.index(self.session.place), board_bytes)
         except OSError as error:
-            _log.info("commcheck takes the store route: no shared memory (%s)", error)
+            _log.logger.info("commcheck takes the store route: no shared memory (%s)", error)
             return None
 
-    def _find_attempt(self, store: Connection) -> StoreRounds:
+    def _find_attempt(self, store: Connection) -> str:
         session = self.session
         while not self.watcher.registered.wait(0.05):
             if self.link.lost:
                 raise StoreLost(self.link.lost)
         hint = f"{session.key}/attempt"
-        attempt = 0
-        with contextlib.suppress(ValueError):
-            attempt = int(store.peek(hint))
+
+        def hinted() -> int:
+            return int(value) if (value := store.peek(hint)).isdigit() else 0
+
+        attempt = hinted()
         while True:
             rounds = StoreRounds(f"{session.key}/{attempt}", session.size)
             if store.add(f"{rounds.prefix}/seat/{session.place}", 1) == 1:
                 verdict = rounds.verdict(store, 1)
-                if verdict is None or (
-                    verdict.kind == CLOSED and self._of_this_run(store, verdict)
-                ):
-                    return rounds
+                # A mark of staleness may have been deleted with the attempt, but not the hint.
+                if verdict is None and hinted() <= attempt:
+                    return rounds.prefix
+                if verdict and verdict.kind == CLOSED and self._of_this_run(store, verdict):
+                    return rounds.prefix
+            attempt += 1
+            if hinted() < attempt:
+                store.set(hint, b"%d" % attempt)
             for number in (1, 2):
                 rounds.propose(store, number, Verdict(STALE))
-            attempt += 1
-            store.set(hint, b"%d" % attempt)
 
     def _of_this_run(self, store: Connection, closure: Verdict) -> bool:
         """Whether this rank is late for a closed attempt, rather than early after a restart."""
@@ -197,7 +215,25 @@ class Handshake(StoreMeeting):
             return False
         if answered:
             return not status.answer["destroyed"]
-        return status.who.state(me) == process.DEAD and not status.who.predates(me)
+        if (state := status.who.state(me)) == process.DEAD:
+            return not status.who.predates(me)
+        return state is not None and not status.farewell  # it is only slow to answer
+
+
+def release(store: Connection, session: Session, attempt: str, last_round: int) -> None:
+    """Gives up a rank's seat. The last to do so deletes the attempt, which a later run can use."""
+    store.delete(f"{attempt}/seat/{session.place}")
+    if store.add(f"{attempt}/released", 1) != session.size:
+        return
+    calls = StoreRounds(attempt + ManyHosts.suffix, len(session.hosts))
+    if len(session.hosts) > 1:
+        calls.remove(store, range(max(1, last_round - 3), last_round + 3))
+    for key in ("report", "reporter"):
+        store.delete(f"{calls.prefix}/{key}")
+    store.delete(f"{session.key}/alive")
+    store.delete(f"{attempt}/released")
+    # The first verdict goes last: while it stands, newcomers take the attempt for stale.
+    StoreRounds(attempt, session.size).remove(store, (2, 1))
 
 
 def _pack_hosts(hosts: list[list[int]]) -> bytes:

@@ -11,7 +11,7 @@ from commcheck._agreement.one_host import read_records
 from commcheck._agreement.record import Record, pack_records, seal, unpack_records, unseal
 from commcheck._agreement.store import Connection
 from commcheck._agreement.store_meeting import StoreMeeting
-from commcheck._agreement.store_rounds import Decide, StoreRounds
+from commcheck._agreement.store_rounds import Decide
 from commcheck._agreement.verdict import CLOSED, Verdict, judge, unpack_verdict
 
 if TYPE_CHECKING:
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 
 
 class ManyHosts(StoreMeeting):
-    def __init__(self, session: Session, host: Rounds | None, prefix: str) -> None:
+    suffix = "/calls"
+
+    def __init__(self, session: Session, host: Rounds | None) -> None:
         super().__init__(session)
         self.host = host
-        self.rounds = StoreRounds(prefix, len(session.hosts))
+        self.parties = len(session.hosts)
         self._party = session.hosts.index(session.local)
         self._hosts = [[session.ranks[place] for place in places] for places in session.hosts]
 

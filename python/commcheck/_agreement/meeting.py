@@ -22,6 +22,7 @@ class Meeting:
     """A group of one rank, and the interface of the others. Ranks are global ranks."""
 
     uses_store = False
+    number = 0  # of the round in the store that this rank has last begun
     host: Rounds | None = None  # shared with the ranks of `session.local`
 
     def __init__(self, session: Session) -> None:

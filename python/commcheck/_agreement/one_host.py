@@ -55,7 +55,10 @@ class OneHost(Meeting):
 
     def warn(self, call: Call) -> None:
         if self.host.claim(WARNING, call.warning_number):
-            Job(lambda: call.log_delay(inquiry.investigate(call, self._roll(call), {})))
+            Job(
+                lambda: call.log_delay(inquiry.investigate(call, self._roll(call), {})),
+                deferred=True,
+            )
 
     def _conclude(self, call: Call) -> Verdict:
         host = self.host

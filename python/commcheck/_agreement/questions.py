@@ -74,6 +74,8 @@ def ask(
         note(rank, found, False)
         if found.farewell or found.who.state(me) in hopeless:
             return False
+        if rank in sent and sent[rank].mailbox != found.mailbox and "leaving" in question:
+            return False  # it has a new default group, which must keep its watcher
         if rank not in sent or sent[rank].mailbox != found.mailbox:
             sent[rank] = found
             mailbox.send(store, found.mailbox, question)

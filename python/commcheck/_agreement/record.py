@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import json
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -50,11 +51,14 @@ def sign_call(
     return sign(call=call, **compared, lost_verdict=lost_verdict or None)
 
 
-def check_tag(tag: object) -> None:
-    if isinstance(tag, bool) or not isinstance(tag, str | int):
+def as_tag(tag: Any) -> str | int:
+    """A plain string or integer, also for NumPy's and for members of enums."""
+    if isinstance(tag, bool) or not isinstance(tag, str | numbers.Integral):
         raise TypeError(f"tag must be a string or an integer, not {type(tag).__name__}")
-    if len(str(tag)) > MAX_TAG:
+    plain = str.__str__(tag) if isinstance(tag, str) else int(tag)
+    if len(str(plain)) > MAX_TAG:
         raise ValueError(f"tag must be at most {MAX_TAG} characters long")
+    return plain
 
 
 def fields_of(record: Record) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from commcheck import _torch
-from commcheck._agreement.handshake import Handshake
+from commcheck._agreement.handshake import Handshake, release
 from commcheck._agreement.meeting import Meeting
 from commcheck._agreement.record import MAX_PAYLOAD
 from commcheck._errors import CommCheckError, MissingRankError
@@ -16,17 +16,20 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from commcheck._agreement.call import Call
+    from commcheck._agreement.failover import Failover
     from commcheck._agreement.watcher import Watcher
     from commcheck._settings import Settings
 
 # What the payloads of one verdict may add up to.
 _VERDICT_BYTES = 64 << 10
+_RELEASE_TIME = 0.1  # a slow store leaves keys behind rather than hold the program up
 
 
 class Session:
     """A *place* is a rank's position in the group; a *rank* is always a global rank."""
 
-    watcher: Watcher  # a group of one rank has none
+    watcher: Watcher  # on the store that the group uses; a group of one rank has none
+    failover: Failover | None = None
 
     def __init__(self, group: ProcessGroup | None = None, watcher: Watcher | None = None) -> None:
         self.ranks = [0] if group is None else _torch.global_ranks(group)
@@ -41,6 +44,8 @@ class Session:
         self.local_ranks: list[int] = []
         self.meeting = Meeting(self)
         self.key = ""
+        self.attempt = ""  # the prefix of its keys in the job's store, once known
+        self.store_host: int | None = None  # if a member is
         self.group_timeout = 0.0
         self.on_nccl = False
         if group is not None and watcher is not None and self.size > 1:
@@ -89,7 +94,21 @@ class Session:
             self.break_with(MissingRankError(f"rank {self.rank} {farewell}", [self.rank]))
             self.meeting.leave(farewell)
 
+    def release_keys(self) -> None:
+        """This rank needs the group's keys no more. The last one to say so deletes them."""
+        attempt, self.attempt = self.attempt, ""
+        if attempt and self.hosts and self.active is None and not self.has_own_store():
+            last_round = self.meeting.number
+            job = self.watcher.link.start(lambda store: release(store, self, attempt, last_round))
+            job.wait(_RELEASE_TIME)
+
+    def has_own_store(self) -> bool:
+        return self.failover is not None and self.watcher is not self.failover.job_watcher
+
     def close(self, farewell: str) -> None:
         self.leave(farewell)
+        self.release_keys()
+        if self.failover is not None:
+            self.failover.close(farewell)
         if self.active is None:
             self.meeting = Meeting(self)  # gives back the segment without waiting for the collector

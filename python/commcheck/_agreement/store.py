@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from commcheck import _torch
 from commcheck._agreement.workers import Job
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # How long a request may take once a call is failing anyway.
 GRACE = 1.5
+_PROBE_TIME = 0.5  # the program may be waiting on its connection
 _PREFIX = "commcheck/"
 _ABSENT = b"?"
 # torch warns at each time-out, and counts milliseconds in 31 bits.
@@ -27,129 +28,183 @@ class StoreLost(Exception):
 
 
 class Link:
-    """Connections to the store. Holding this keeps alive a server that this process hosts."""
+    """Connections to the store. Holding this keeps alive a server that this process hosts.
 
-    def __init__(self, store: Any) -> None:
+    The server looks up the name of each new connection on its only thread. So requests share one
+    that is made early, and only work that waits for a key has a dedicated one.
+    """
+
+    def __init__(self, store: Any, on_end: Callable[[], None] | None = None) -> None:
         self._store = store
+        self._on_end = on_end
+        self._shared: Any = None
         self._spare: list[Any] = []
+        self._connecting = threading.Lock()
         self._silent = False
-        self.port = _torch.tcp_port(store)
-        self.lost = ""
+        address = _torch.tcp_address(store)
+        self.host = address[0] if address else ""
+        self.port = address[1] if address else None
+        self.lost = ""  # why no more requests are made
+        self.ended = False  # a request has failed, so the server is gone for good
         self.closed = threading.Event()
 
     @contextlib.contextmanager
-    def connect(self) -> Iterator[Connection]:
+    def connect(self, dedicated: bool = True) -> Iterator[Connection]:
         """Requests on one connection reach the store in order."""
         connection = Connection(self)
         try:
-            connection.client = self._client()
+            connection.client = self._shared_client()
+            if dedicated and self.port is not None and (own := self._dedicated_client()):
+                connection.client, connection.may_block = own, True
             yield connection
-            if self.port is not None and not self.closed.is_set():
-                self._spare.append(connection.client)
-        except RuntimeError as error:
-            self._note(error)
-            raise StoreLost(self.lost) from None
+            if connection.may_block and not self.closed.is_set():
+                self._spare.append(own)
         finally:
             # A traceback may keep the connection, and a store that lingers breaks the next group.
             connection.client = None
 
-    def start(self, work: Callable[[Connection], T]) -> Job[T]:
+    def start(self, work: Callable[[Connection], T], dedicated: bool = False) -> Job[T]:
+        """The job's result may raise StoreLost or NoThread."""
+
         def connected() -> T:
-            with self.connect() as store:
+            with self.connect(dedicated) as store:
                 return work(store)
 
-        return Job(connected)
+        return Job(connected, deferred=True)
 
     def run(self, work: Callable[[Connection], T], seconds: float = GRACE) -> T:
         job = self.start(work)
+        if not job.has_thread:  # the other ranks must still be told
+            with self.connect(dedicated=False) as store:
+                return work(store)
         # A store that was silent a moment ago must not cost the whole wait at each step of exit.
         self._silent = not job.wait(min(seconds, 0.2) if self._silent else seconds)
         if self._silent:
             raise StoreLost(f"it gave no answer in {name_seconds(seconds)}")
         return job.result()
 
-    def probe(self) -> None:
-        """Sets `lost` if the server is gone. A new connection would keep trying instead."""
-        try:
-            if not self.lost:
-                self._store.check([_PREFIX])
-        except RuntimeError as error:
-            self._note(error)
+    def is_alive(self, seconds: float) -> bool:
+        """Asks on the program's own connection. A new one would retry, or reach a new server."""
+
+        def probe() -> None:
+            try:
+                if not self.ended and not self.closed.is_set():
+                    self._store.check([_PREFIX])
+            except RuntimeError as error:
+                self.note_failure(error)
+
+        job = Job(probe, deferred=True)
+        if not job.has_thread:
+            probe()
+        return job.wait(seconds) and not self.ended and not self.closed.is_set()
 
     def close(self) -> None:
         self.lost = self.lost or "the process group was destroyed"
         self.closed.set()
-        self._store = None
+        self._store = self._shared = self._on_end = None
         self._spare.clear()
 
-    def _note(self, error: RuntimeError) -> None:
+    def note_failure(self, error: RuntimeError) -> None:
+        self.ended = True
         self.lost = self.lost or clip(str(error).partition("\n")[0], 200)
+        on_end, self._on_end = self._on_end, None
+        if on_end is not None:
+            on_end()
 
-    def _client(self) -> Any:
-        store = self._store
+    def _shared_client(self) -> Any:
+        if self.port is not None and self._shared is None and not self.lost:
+            with self._connecting:
+                if self._shared is None:
+                    self.is_alive(_PROBE_TIME)
+                    try:
+                        self._shared = self._clone()
+                    except RuntimeError as error:
+                        self.note_failure(error)
+        # A FileStore's clone would count as one more rank.
+        client = self._store if self.port is None else self._shared
         if self.lost:
+            del client
             raise StoreLost(self.lost)
-        if self.port is None:
-            return store  # a FileStore's clone would count as one more rank
+        return client
+
+    def _dedicated_client(self) -> Any:
+        """None if the process may open no more files, say. The shared one tells of a lost store."""
         try:
             return self._spare.pop()
         except IndexError:
-            return store.clone()  # a client that waits blocks other threads
+            with contextlib.suppress(RuntimeError):
+                return self._clone()
+        return None
+
+    def _clone(self) -> Any:
+        store = self._store
+        return None if self.lost else store.clone()
 
 
 class Connection:
     def __init__(self, link: Link) -> None:
         self.client: Any = None
+        self.may_block = False  # a client that waits blocks other threads
         self._link = link
 
     def set(self, key: str, value: bytes) -> None:
-        self.client.set(_PREFIX + key, value)
+        self._request("set", _PREFIX + key, value)
 
     def append(self, key: str, line: bytes) -> None:
         # A break on both sides keeps one damaged line from spoiling the next.
-        self.client.append(_PREFIX + key, b"\n%b\n" % line)
+        self._request("append", _PREFIX + key, b"\n%b\n" % line)
 
     def add(self, key: str, amount: int) -> int:
-        return int(self.client.add(_PREFIX + key, amount))
+        return int(self._request("add", _PREFIX + key, amount))
 
     def delete(self, key: str) -> None:
-        self.client.delete_key(_PREFIX + key)
+        self._request("delete_key", _PREFIX + key)
 
     def propose(self, key: str, value: bytes, instead_of: bytes = b"") -> bytes:
         """Sets the key unless it has another value. Returns the value that stands."""
-        return bytes(self.client.compare_set(_PREFIX + key, instead_of, value))
+        standing = bytes(self._request("compare_set", _PREFIX + key, instead_of, value))
+        if standing == value and not instead_of and self._link.port is not None:
+            self._request("append", _PREFIX + key, b"")  # without libuv, only this wakes a `wait`
+        return standing
 
     def has(self, key: str) -> bool:
-        return bool(self.client.check([_PREFIX + key]))
+        return bool(self._request("check", [_PREFIX + key]))
 
     def peek(self, key: str) -> bytes:
         """The value, or nothing. One request, where `get` makes two and waits.
 
         It wakes whoever waits for the key, even for a missing one, so ask `has` first there.
         """
-        value = self.client.compare_set(_PREFIX + key, _ABSENT, _ABSENT)
+        value = self._request("compare_set", _PREFIX + key, _ABSENT, _ABSENT)
         return b"" if value == _ABSENT else bytes(value)
 
     def wait(
         self, key: str, longest_pause: float = 0.05, nudge: threading.Event | None = None
     ) -> bytes:
         """The value, once there is one. Setting `nudge` ends a pause between two looks."""
-        if self._link.port is not None:
-            from torch.distributed import DistStoreError
-
-            while True:
-                try:
-                    self.client.wait([_PREFIX + key], _LONG)
-                    if value := self.peek(key):
-                        return value
-                except DistStoreError as error:
-                    if "timeout" not in str(error):
-                        raise
-        # The other stores poll anyway, and could not be told to stop.
+        while self.may_block:
+            try:
+                self.client.wait([_PREFIX + key], _LONG)
+            except RuntimeError as error:
+                if "wait timeout" not in str(error):
+                    self._fail(error)
+            if value := self.peek(key):
+                return value
+        # A FileStore polls anyway, and could not be told to stop.
         pause = 0.0002
-        while not (value := self.peek(key)):
+        while not (value := self.peek(key) if self.has(key) else b""):
             (nudge or self._link.closed).wait(pause)
             if self._link.closed.is_set():
                 raise StoreLost(self._link.lost)
             pause = min(pause * 1.5, longest_pause)
         return value
+
+    def _request(self, name: str, *arguments: object) -> Any:
+        try:
+            return getattr(self.client, name)(*arguments)
+        except RuntimeError as error:
+            self._fail(error)
+
+    def _fail(self, error: RuntimeError) -> NoReturn:
+        self._link.note_failure(error)
+        raise StoreLost(self._link.lost) from None

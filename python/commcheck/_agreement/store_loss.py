@@ -13,14 +13,33 @@ if TYPE_CHECKING:
     from commcheck._agreement.call import Call
     from commcheck._agreement.watcher import Watcher
 
+_HINT = "  Its host (rank 0, or torchrun's first agent) has ended or cannot be reached."
+
 
 def store_lost(call: Call, reason: str) -> Verdict:
-    # Before the ranks have met, the store's host may well have left because this rank was late.
-    suspects = call.session.places if call.session.hosts else ()
-    return report_store_loss(call.title, call.session.watcher, suspects, reason)
+    """The same on every rank. What this rank has seen for itself becomes the error's cause."""
+    session, watcher = call.session, call.session.watcher
+    # Unknown before the ranks have met, when it may well have left because this rank was late.
+    host = session.store_host
+    seen = report_store_loss(call.title, watcher, (), reason)
+    call.cause = ConnectionError(seen.message)
+    if host is not None and host == watcher.store_host:
+        return host_left(call, host, watcher.host_farewell)
+    if host is not None and watcher.link.ended:
+        return host_left(call, host, "was killed, or has ended without a word")
+    if list(watcher.neighbours(session.places).values()).count(DEAD) == session.size - 1:
+        call.cause = None
+        return seen  # no other rank is left to differ from
+    return Verdict(MISSING, (), (), message(f"{call.title} cannot reach the job's store", [_HINT]))
+
+
+def host_left(call: Call, host: int, farewell: str) -> Verdict:
+    headline = f"{call.title} cannot reach the job's store, nor rank {host}, which hosts it"
+    return Verdict(MISSING, (), [host], message(headline, table_of({host: farewell})))
 
 
 def report_store_loss(title: str, watcher: Watcher, ranks: Collection[int], reason: str) -> Verdict:
+    """All that this rank knows."""
     lines = [f"  {reason}"]
     ailing = {
         rank: "killed or finished" if state == DEAD else "stopped"
@@ -29,7 +48,6 @@ def report_store_loss(title: str, watcher: Watcher, ranks: Collection[int], reas
     }
     if watcher.store_host is None:
         lines += table_of({rank: f"on this machine, {text}" for rank, text in ailing.items()}, 4)
-        lines += ["  Its host (rank 0, or torchrun's first agent) has ended or cannot be reached."]
-        lines += ["  If rank 0 merely finishes first, end the program with safe_barrier()."]
+        lines += [_HINT]
     left = [rank for rank in ranks if rank == watcher.store_host]
     return Verdict(MISSING, (), left, message(f"{title} cannot reach the job's store", lines))

@@ -3,38 +3,54 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from commcheck import _clock
 from commcheck._agreement import inquiry, process
+from commcheck._agreement.failover import OWN_PREFIX, LeaderAbsent
 from commcheck._agreement.meeting import WARNING, Meeting
 from commcheck._agreement.record import seal, unseal
-from commcheck._agreement.store import Connection, StoreLost
-from commcheck._agreement.store_loss import store_lost
+from commcheck._agreement.store import Connection, Link, StoreLost
+from commcheck._agreement.store_loss import host_left, store_lost
 from commcheck._agreement.store_rounds import Decide, StoreRounds, await_verdict, propose_verdict
-from commcheck._agreement.verdict import CLOSED, DAMAGE, Verdict
+from commcheck._agreement.verdict import CLOSED, DAMAGE, MISSING, STALE, Verdict
+from commcheck._agreement.workers import NoThread
 from commcheck._wording import message
 
 if TYPE_CHECKING:
     from commcheck._agreement.call import Call
     from commcheck._agreement.session import Session
+    from commcheck._agreement.watcher import Watcher
 
 _NEIGHBOUR_INTERVAL = 0.5
+_POST_TIME = 0.5  # for this rank's own entry to reach the store before it gives up
 
 
 class StoreMeeting(Meeting):
     uses_store = True
-    rounds: StoreRounds
+    suffix = ""  # of the prefix of its rounds
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.watcher = session.watcher
-        self.link = session.watcher.link
-        self.number = 0  # of the round that this rank has last begun
+        self.parties = session.size
         self._interrupted = False
         self._next_look = 0.0
         self._kept_report: Verdict | None = None
+
+    @property
+    def watcher(self) -> Watcher:
+        return self.session.watcher
+
+    @property
+    def link(self) -> Link:
+        return self.session.watcher.link
+
+    @property
+    def rounds(self) -> StoreRounds:
+        prefix = OWN_PREFIX if self.session.has_own_store() else self.session.attempt
+        return StoreRounds(prefix + self.suffix, self.parties)
 
     def roll(self, store: Connection, number: int) -> dict[int, str]:
         """Where the ranks wait that have posted in a round."""
@@ -49,19 +65,41 @@ class StoreMeeting(Meeting):
         self, call: Call, signature: bytes, payload: bytes, source: int
     ) -> Sequence[bytes] | Verdict:
         try:
-            self.watcher.resume()
+            self.reach_store(call)
             return self.take_part(call, signature, payload, source)
         except StoreLost as lost:
             return self._without_store(call, lost)
+        except NoThread as error:
+            return self._without_threads(call, error)
+
+    def reach_store(self, call: Call) -> None:
+        """Raises StoreLost, unless the job's store is still there or the group has its own."""
+        try:
+            self.watcher.resume()
+        except StoreLost:
+            if not self._may_fail_over():
+                raise
+        if self._may_fail_over() and (failover := self.session.failover):
+            failover.complete(call)
+
+    def may_retry(self, link: Link, posted: bool) -> bool:
+        """After StoreLost on `link`. Its host's notice alone does not mean that it has ended."""
+        noticed = self.watcher.store_host is not None and self.session.store_host is None
+        return link is not self.link or self._may_fail_over() or (noticed and not posted)
 
     def post(self, call: Call, party: int, entry: object, decide: Decide) -> Verdict | None:
-        rounds, number = self.rounds, self.number
-        job = self.link.start(lambda store: rounds.take_part(store, number, party, entry, decide))
-        return job.result() if call.wait(job.wait) else self.give_up(decide)
+        while True:
+            link, posted = self.link, threading.Event()
+            try:
+                return self._post(call, link, party, entry, decide, posted)
+            except StoreLost:
+                if not self.may_retry(link, posted.is_set()):
+                    raise
+            self.reach_store(call)
 
     def give_up(self, decide: Decide) -> Verdict | None:
-        rounds, number, closure = self.rounds, self.number, self._closure(self.gone())
-        return self.link.run(lambda store: rounds.give_up(store, number, decide, closure))
+        number, closure = self.number, self._closure(self.gone())
+        return self.link.run(lambda store: self.rounds.give_up(store, number, decide, closure))
 
     def settle(self, call: Call, verdict: Verdict | None) -> Verdict:
         """Turns a closed round into the report that all ranks raise."""
@@ -83,6 +121,8 @@ class StoreMeeting(Meeting):
             patience = 0.0  # the reporter has failed too
         roll = self.link.run(lambda store: self.roll(store, number), inquiry.PATIENCE)
         own = inquiry.investigate(call, roll, gone, patience, closed=self.rounds.prefix)
+        if (host := self.session.store_host) is not None and gone.get(host):
+            own = host_left(call, host, gone[host])  # as on ranks that come after the store's end
         return (
             self.link.run(lambda store: propose_verdict(store, key, own), inquiry.PATIENCE) or own
         )
@@ -111,7 +151,10 @@ class StoreMeeting(Meeting):
 
     def has_met(self) -> bool:
         """Whether this rank knows in which rounds the group meets."""
-        return hasattr(self, "rounds")
+        return bool(self.session.attempt) or self.session.has_own_store()
+
+    def find_rounds(self) -> None:
+        """Makes `has_met` true without taking part, for a rank that is about to leave."""
 
     def look_around(self) -> None:
         """A chance to learn of more ranks on this machine."""
@@ -131,6 +174,9 @@ class StoreMeeting(Meeting):
 
     def leave(self, farewell: str) -> None:
         super().leave(farewell)
+        self.close_rounds(farewell)
+
+    def close_rounds(self, farewell: str) -> None:
         closure = self._closure({self.session.rank: farewell})
 
         def close_first_open_round(store: Connection) -> None:
@@ -141,6 +187,31 @@ class StoreMeeting(Meeting):
 
         with contextlib.suppress(StoreLost):
             self.link.run(close_first_open_round)
+
+    def _may_fail_over(self) -> bool:
+        return self.session.failover is not None and self.session.failover.is_due()
+
+    def _post(
+        self,
+        call: Call,
+        link: Link,
+        party: int,
+        entry: object,
+        decide: Decide,
+        posted: threading.Event,
+    ) -> Verdict | None:
+        rounds, number, failover = self.rounds, self.number, self.session.failover
+        job = link.start(
+            lambda store: rounds.take_part(store, number, party, entry, decide, posted),
+            dedicated=True,
+        )
+        if not call.wait(job.wait):
+            posted.wait(_POST_TIME)  # or the report would count this rank among the absent
+            return self.give_up(decide)
+        verdict = job.result()
+        if failover is not None and verdict is not None and verdict.kind != STALE:
+            failover.remember(self.suffix, number, verdict)
+        return verdict
 
     def _warn(self, store: Connection, call: Call, number: int) -> None:
         """One rank a host logs, and one of those does the asking for all."""
@@ -183,4 +254,20 @@ class StoreMeeting(Meeting):
 
     def _without_store(self, call: Call, lost: StoreLost) -> Verdict:
         self._wake_host()
+        if isinstance(lost, LeaderAbsent):
+            return Verdict(MISSING, (), self.session.ranks[:1], f"{call.title} {lost}")
         return self._kept_report or store_lost(call, str(lost))
+
+    def _without_threads(self, call: Call, error: NoThread) -> Verdict:
+        """This rank can neither wait nor ask, so it writes the report and leaves."""
+        rank, farewell = self.session.rank, f"cannot start a thread ({error})"
+        hint = "  Look at its limits on memory and on processes: ulimit -v, ulimit -u, pids.max."
+        own = Verdict(MISSING, (), [rank], message(f"{call.title}: rank {rank} {farewell}", [hint]))
+        report = None
+        with contextlib.suppress(StoreLost):
+            self.find_rounds()
+            key = f"{self.rounds.prefix}/report"
+            report = self.link.run(lambda store: propose_verdict(store, key, own))
+            self.close_rounds(farewell)
+        self._wake_host()
+        return report or own

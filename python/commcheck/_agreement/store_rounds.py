@@ -4,7 +4,8 @@ A round costs each party four requests. Its one decision point is the compare-an
 verdict's key, which a party that gives up may win as well.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from commcheck._agreement.record import seal, unseal
@@ -22,15 +23,22 @@ class StoreRounds:
         self.parties = parties
 
     def take_part(
-        self, store: Connection, number: int, party: int, entry: object, decide: Decide
+        self,
+        store: Connection,
+        number: int,
+        party: int,
+        entry: object,
+        decide: Decide,
+        posted: threading.Event | None = None,
     ) -> Verdict | None:
         log, key = self._log(number), self._verdict(number)
         store.append(log, seal([party, entry], log))
-        awaited = number * self.parties - store.add(f"{self.prefix}/arrivals", 1)
+        awaited = self.parties - store.add(self._arrivals(number), 1)
+        if posted is not None:
+            posted.set()
         if awaited == self.parties - 1 and number > 2:
             # The first to come has time to spare, and all are past this round.
-            store.delete(self._log(number - 2))
-            store.delete(self._verdict(number - 2))
+            self.remove(store, [number - 2])
         if awaited > 0:
             return _read(store, key, store.wait(key))
         entries = self.entries(store, number)
@@ -67,6 +75,14 @@ class StoreRounds:
     def punctual(self, store: Connection, number: int) -> dict[int, Any]:
         """The entries of a round that did not complete. If it has all by now, the last was late."""
         return dict(list(self.entries(store, number).items())[: self.parties - 1])
+
+    def remove(self, store: Connection, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            for key in (self._log(number), self._arrivals(number), self._verdict(number)):
+                store.delete(key)
+
+    def _arrivals(self, number: int) -> str:
+        return f"{self.prefix}/{number}/arrivals"
 
     def _log(self, number: int) -> str:
         return f"{self.prefix}/{number}/log"

@@ -5,10 +5,11 @@ It sleeps on its mailbox, so an idle job sends no requests.
 
 import collections
 import contextlib
+import operator
 import threading
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
 from commcheck import _clock, _hooks, _log
@@ -27,7 +28,8 @@ class Subject(Protocol):
     """The rank that a watcher answers for."""
 
     def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]: ...
-    def needs_store(self, leaver: int) -> bool: ...
+    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None: ...
+    def needs_store(self, leaver: int, waited: float) -> bool: ...
     def keep_reports(self, store: Connection) -> None: ...
 
 
@@ -41,20 +43,26 @@ class Watcher:
         self.mailbox = f"mailbox/{uuid.uuid4().hex}"
         self.registered = threading.Event()
         self.store_host: int | None = None  # known once it has said that it is leaving
+        self.host_farewell = ""
         self.world_size = world_size
-        self._subject = subject
+        self.subject = subject
         self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
-        self._job = link.start(self._serve)
+        self._resuming = threading.Lock()
+        self._job = link.start(self._serve, dedicated=True)
+        if not self._job.has_thread:
+            with contextlib.suppress(StoreLost):
+                link.run(self._register)
 
     def meet_neighbours(self, store: Connection) -> None:
         """Learns which ranks run on this machine."""
         key = f"machine/{self.who.machine}"
         for line in filter(None, store.peek(key).split(b"\n")):
             match unseal(line, key):
-                case [rank, fields] if not Identity(*fields).predates(self.who):
-                    self._neighbours[rank] = Identity(*fields)
+                case [int(rank), list(fields)] if len(fields) == len(Identity._fields):
+                    if not (who := Identity(*fields)).predates(self.who):
+                        self._neighbours[rank] = who
 
     def neighbour(self, rank: int) -> Identity | None:
         return self._neighbours.get(rank)
@@ -64,13 +72,25 @@ class Watcher:
         known = self._neighbours.copy()
         return {r: who.state(self.who) for r, who in known.items() if ranks is None or r in ranks}
 
-    def stop(self, store: Connection, farewell: str) -> None:
-        self._stopping.set()
-        mailbox.wake(store, self.mailbox)
-        self._job.wait(GRACE)
-        self.say_farewell(store, farewell, stack="")
-        mailbox.remove(store, self.mailbox)
-        self._delete_answers(store, 0.0)
+    def retire(self, farewell: str, linger: float, ranks: Iterable[int]) -> None:
+        """Stops. A host of the store first gives `ranks` up to `linger` seconds to let go of it."""
+        lingers = self.hosts_store()
+
+        def say_goodbye(store: Connection) -> None:
+            self._stopping.set()
+            mailbox.wake(store, self.mailbox)
+            self._job.wait(GRACE)
+            self.say_farewell(store, farewell, stack="")
+            mailbox.remove(store, self.mailbox)
+            self._delete_answers(store, 0.0)
+            if lingers:
+                others = [rank for rank in ranks if rank != self.rank]
+                question = {"leaving": [self.rank, farewell], "within": linger}
+                questions.ask(store, self.who, others, question, _clock.now() + linger)
+
+        with contextlib.suppress(StoreLost):
+            self.link.run(say_goodbye, linger + 0.1 if lingers else GRACE)
+        self.link.close()
 
     def say_farewell(self, store: Connection, farewell: str, **facts: object) -> None:
         """Leaves this rank's last answer in the store, for those that ask later."""
@@ -79,12 +99,6 @@ class Watcher:
 
     def hosts_store(self) -> bool:
         return self.link.port is not None and host.listens_on(self.link.port)
-
-    def dismiss_others(self, store: Connection, farewell: str, seconds: float) -> None:
-        """Before the store goes away: lets other ranks finish with it, and stop watching it."""
-        others = [rank for rank in range(self.world_size) if rank != self.rank]
-        question = {"leaving": [self.rank, farewell], "within": seconds}
-        questions.ask(store, self.who, others, question, _clock.now() + seconds)
 
     def let_host_go_first(self) -> None:
         """Or this rank's next init_process_group might reach the server that is about to end."""
@@ -97,18 +111,18 @@ class Watcher:
 
     def resume(self) -> None:
         """After its host has left, a store that the program holds on to may still be there."""
-        if self.store_host is None:
+        if self.store_host is None and self._job.has_thread:
             return
-        reason, self.link.lost = self.link.lost, ""
-        try:
-            self.link.run(lambda store: mailbox.remove(store, self.mailbox))
-        except StoreLost:
-            self.link.lost = reason
-            raise StoreLost(reason) from None
-        self.store_host = None
-        self._job = self.link.start(self._serve)
+        with self._resuming:
+            if self.store_host is not None:
+                if not self.link.is_alive(GRACE):
+                    raise StoreLost(self.link.lost)
+                self.link.lost, self.store_host = "", None
+            elif self._job.has_thread:
+                return
+            self._job = self.link.start(self._serve, dedicated=True)
 
-    def _serve(self, store: Connection) -> None:
+    def _register(self, store: Connection) -> None:
         questions.register(store, self.rank, Registration(self.who, self.mailbox, "", {}))
         if self.hosts_store():
             store.set("hosted", b"by a rank")
@@ -116,6 +130,9 @@ class Watcher:
         store.append(key, seal([self.rank, self.who], key))
         self.meet_neighbours(store)
         self.registered.set()
+
+    def _serve(self, store: Connection) -> None:
+        self._register(store)
         while not self._stopping.is_set():
             asked = mailbox.receive(store, self.mailbox, 0.2, self._stopping)
             if self._stopping.is_set():
@@ -123,25 +140,25 @@ class Watcher:
             self._delete_answers(store, _ANSWER_LIFE)
             self.meet_neighbours(store)
             for question in sorted(asked, key=lambda each: "leaving" in each):
-                if "id" not in question:
-                    continue
-                if "leaving" in question:
-                    return self._let_go(store, question)
-                self._answer(store, question)
+                try:
+                    if "id" in question and "leaving" in question:
+                        return self._let_go(store, question)
+                    if "id" in question:
+                        self._answer(store, question)
+                except StoreLost:
+                    raise
+                except Exception:
+                    _log.logger.debug("commcheck: a question goes unanswered", exc_info=True)
 
     def _answer(self, store: Connection, question: dict[str, Any]) -> None:
-        try:
-            answer = self._describe(question)
-        except Exception:
-            _log.logger.debug("commcheck: a question goes unanswered", exc_info=True)
-            return
+        answer = self._describe(question)
         answer["neighbours"] = [
             [r, s] for r, s in self.neighbours().items() if s != process.RUNNING
         ]
         self._answers.append((_clock.now(), questions.reply(store, self.rank, question, answer)))
 
     def _describe(self, question: dict[str, Any]) -> dict[str, Any]:
-        answer = self._subject.whereabouts(question)
+        answer = self.subject.whereabouts(question)
         for hook in _hooks.on_question:
             hook(question, answer)
         return answer
@@ -152,12 +169,15 @@ class Watcher:
 
     def _let_go(self, store: Connection, question: dict[str, Any]) -> None:
         leaver, farewell = question["leaving"]
+        leaver, start = operator.index(leaver), _clock.now()
+        give_up = start + question["within"] - _LAST_WORD
         self._describe(question)
-        give_up = _clock.now() + question["within"] - _LAST_WORD
-        while self._subject.needs_store(leaver) and _clock.now() < give_up:
+        self.subject.outlive_store(store, leaver, question["id"])
+        while self.subject.needs_store(leaver, _clock.now() - start) and _clock.now() < give_up:
             if self._stopping.wait(0.002):
                 return
-        self._subject.keep_reports(store)
-        self.link.lost = f"its host, rank {leaver}, {farewell}"
-        self.store_host = leaver
+        self.subject.keep_reports(store)
+        with self._resuming:
+            self.host_farewell, self.store_host = str(farewell), leaver
+            self.link.lost = f"its host, rank {leaver}, {farewell}"
         questions.reply(store, self.rank, question, {})

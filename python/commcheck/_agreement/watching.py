@@ -23,7 +23,7 @@ def watch() -> None:
     global _thread
     if _torch.in_loader_worker():
         return
-    current_world()
+    _expect_calls()
     if _thread is None:
         _thread = threading.Thread(target=_follow_groups, name="commcheck", daemon=True)
         _thread.start()
@@ -34,7 +34,12 @@ def _follow_groups() -> None:
     while not _exiting.wait(_INTERVAL):
         # The group may be destroyed while this looks at it.
         with contextlib.suppress(KeyError, RuntimeError, ValueError):
-            current_world()
+            _expect_calls()
+
+
+def _expect_calls() -> None:
+    if (world := current_world()) is not None:
+        world.expects_calls = True
 
 
 def _stop() -> None:

@@ -19,6 +19,10 @@ _idle: "list[queue.SimpleQueue[Job[Any]]]" = []
 _busy: set[int] = set()  # native thread ids
 
 
+class NoThread(RuntimeError):
+    """The process is out of memory or at its limit of threads."""
+
+
 class Task(Generic[T]):
     """Work for another thread to `run`, and then its outcome."""
 
@@ -37,30 +41,46 @@ class Task(Generic[T]):
 
     def result(self) -> T:
         if self._error is not None:
-            raise self._error
+            try:
+                raise self._error
+            finally:
+                # Its traceback now leads to the caller's frames, which may hold a process group.
+                self._error = RuntimeError("the task's error has been raised already")
         return self._result
 
 
 class Job(Task[T]):
-    """Starts `work` on another thread."""
+    """Starts `work` on another thread. Raises NoThread, unless that is `deferred` to `result`."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], deferred: bool = False) -> None:
         super().__init__(work)
         self._running = threading.Lock()
         self._running.acquire()
         self._done = False
+        self.has_thread = True
         try:
             inbox = _idle.pop()
         except IndexError:
-            inbox = _hire()
+            try:
+                inbox = _hire()
+            except NoThread as error:
+                if not deferred:
+                    raise
+                self._error, self._done, self.has_thread = NoThread(*error.args), True, False
+                return
         inbox.put(self)
         if not _idle:
             # Python 3.12 starts no thread during exit, when one more job has to run.
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(NoThread):
                 _idle.insert(0, _hire())
 
     def wait(self, seconds: float) -> bool:
-        return self._done or self._running.acquire(timeout=max(seconds, 0))
+        give_up = _clock.now() + seconds
+        while not self._done and seconds > 0:
+            if self._running.acquire(timeout=seconds):
+                self._running.release()  # for the next thread that waits
+            seconds = give_up - _clock.now()
+        return self._done
 
 
 def settle_at_exit() -> None:
@@ -74,7 +94,10 @@ def settle_at_exit() -> None:
 
 def _hire() -> "queue.SimpleQueue[Job[Any]]":
     inbox: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
-    threading.Thread(target=_serve, args=(inbox,), name="commcheck", daemon=True).start()
+    try:
+        threading.Thread(target=_serve, args=(inbox,), name="commcheck", daemon=True).start()
+    except RuntimeError as error:
+        raise NoThread(str(error)) from None
     return inbox
 
 

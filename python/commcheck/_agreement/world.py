@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from commcheck import _hooks, _torch
 from commcheck._agreement import inquiry, process, whereabouts, workers
+from commcheck._agreement.failover import Failover, Reservation, reserve_stores
 from commcheck._agreement.handshake import Handshake
 from commcheck._agreement.session import Session
-from commcheck._agreement.store import GRACE, Connection, Link, StoreLost
+from commcheck._agreement.store import Connection, Link
 from commcheck._agreement.watcher import Watcher
 from commcheck._errors import CommCheckError
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # How long the store's host stays for other ranks at the end of a healthy run.
 _LINGER = 5.0
+_SUBGROUP_LINGER = 0.3
 
 sessions: dict[int, Session] = {}  # by the id of the group
 
@@ -41,14 +43,19 @@ class World:
         self.default_id = id(default)
         self._pid = os.getpid()
         self.watcher: Watcher | None = None
+        self.expects_calls = False  # although it has made none
+        self._reserved: dict[str, Reservation] = {}  # by the key of the group
         _torch.follow_groups()
         if default.size() > 1:
-            link, who = Link(_torch.store_of(default)), process.identify(_last_closed)
+            link = Link(_torch.store_of(default), on_end=_fail_over)
+            who = process.identify(_last_closed)
             self.watcher = Watcher(link, default.rank(), default.size(), who, self)
         _when_freed(default, self.close, "destroyed its process group")
 
     def open(self, group: ProcessGroup) -> Session:
         session = sessions[id(group)] = Session(group, self.watcher)
+        if self.watcher is not None and 1 < session.size < self.watcher.world_size:
+            session.failover = Failover(session, self._reserved)
         _when_freed(group, self._forget, id(group), weakref.ref(session))
         return session
 
@@ -67,23 +74,27 @@ class World:
             if self.watcher is not None:
                 if verb != "exited":
                     self.watcher.let_host_go_first()
-                _retire(self.watcher, farewell, _LINGER if healthy else inquiry.REPORT_WAIT)
+                linger = _LINGER if healthy else inquiry.REPORT_WAIT
+                self.watcher.retire(farewell, linger, range(self.watcher.world_size))
             sessions.clear()
+            self._reserved.clear()
 
     def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]:
         destroyed = id(_torch.default_group()) != self.default_id
         return {**whereabouts.describe(list(sessions.values()), question), "destroyed": destroyed}
 
-    def needs_store(self, leaver: int) -> bool:
-        """Whether a call is using the store, or a group without `leaver` may yet make one."""
-        busy = [session.meeting for session in list(sessions.values()) if session.active]
-        if any(meeting.uses_store or meeting.closed() for meeting in busy):
-            return True
+    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None:
+        if self.watcher is not None and (sessions or self.expects_calls):
+            needless = {s.key for s in list(sessions.values()) if not s.meeting.uses_store}
+            self._reserved |= reserve_stores(store, self.watcher, leaver, notice, needless)
+
+    def needs_store(self, leaver: int, waited: float) -> bool:
+        """Whether a call is using the store. One without `leaver` can soon do without."""
         return any(
-            len(ranks) > 1
-            and leaver not in ranks
-            and (group_id not in sessions or sessions[group_id].meeting.uses_store)
-            for group_id, ranks in _torch.memberships().items()
+            session.active
+            and (session.meeting.uses_store or session.meeting.closed())
+            and (leaver in session.places or waited < _SUBGROUP_LINGER)
+            for session in list(sessions.values())
         )
 
     def keep_reports(self, store: Connection) -> None:
@@ -158,17 +169,10 @@ def _open(group: Any) -> Session:
     return Session()
 
 
-def _retire(watcher: Watcher, farewell: str, linger: float) -> None:
-    lingers = watcher.hosts_store()
-
-    def say_goodbye(store: Connection) -> None:
-        watcher.stop(store, farewell)
-        if lingers:
-            watcher.dismiss_others(store, farewell, linger)
-
-    with contextlib.suppress(StoreLost):
-        watcher.link.run(say_goodbye, linger + 0.1 if lingers else GRACE)
-    watcher.link.close()
+def _fail_over() -> None:
+    for session in list(sessions.values()):
+        if session.failover is not None:
+            session.failover.start_early()
 
 
 def _when_freed(group: ProcessGroup, action: Callable[..., None], *arguments: object) -> None:

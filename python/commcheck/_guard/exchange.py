@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from commcheck import _log
 from commcheck._agreement import Job, mailbox
 from commcheck._agreement.store import Connection, StoreLost
 from commcheck._errors import CommCheckError
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _MOST_QUEUED = 8192
 _LETTERS_A_SECOND = 500  # from all ranks together
-
-_log = logging.getLogger("commcheck")
 
 
 class Exchange:
@@ -108,6 +106,15 @@ class Exchange:
             with contextlib.suppress(StoreLost):
                 self._watcher.link.run(lambda store: self._send(store, self._watcher.rank, {}))
                 self._listener.wait(1.0)
+                self._watcher.link.run(self._release_keys)
+
+    def _release_keys(self, store: Connection) -> None:
+        """Letters may reach a rank that has closed, so the last one empties all mailboxes."""
+        key = f"guard/{self.run}/closed"
+        if store.add(key, 1) == self._size:
+            for rank in range(self._size):
+                mailbox.remove(store, f"guard/{self.run}/{rank}")
+            store.delete(key)
 
     def _ledger_of(self, entry: Entry) -> native.Ledger | None:
         if self._known is None:
@@ -131,7 +138,7 @@ class Exchange:
             known = greet(self._watcher, self._stop)
             self.run = known.run
             if len(known.neighbours) < self._size:
-                self._listener = self._watcher.link.start(self._listen)
+                self._listener = self._watcher.link.start(self._listen, dedicated=True)
             with self._lock:
                 self._known = known
             while self._early:
@@ -139,11 +146,14 @@ class Exchange:
                 if self.post(entry):
                     self._suspect(entry.key, tally.DIFFERS)
         except (CommCheckError, Interrupted) as error:
-            _log.debug("commcheck: the guards have not met: %s", error)
+            _log.logger.debug("commcheck: the guards have not met: %s", error)
         finally:
             self.met.set()
         if self._listener is not None:
-            with contextlib.suppress(StoreLost), self._watcher.link.connect() as store:
+            with (
+                contextlib.suppress(StoreLost),
+                self._watcher.link.connect(dedicated=False) as store,
+            ):
                 while not self._stop.is_set() and not self._watcher.link.lost:
                     self._due.wait(self.interval)
                     self._due.clear()

@@ -50,6 +50,7 @@ def greet(watcher: Watcher, stop: threading.Event) -> Acquaintance:
     call.stop = stop
     with call:
         (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
+    session.release_keys()
     neighbours = {rank: member for member, rank in enumerate(session.local_ranks)}
     acquaintance = Acquaintance(run.decode(), session.meeting.host, neighbours)
     session.meeting.host = None  # the segment must not wait for the collector
