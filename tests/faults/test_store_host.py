@@ -13,7 +13,7 @@ import torch.distributed as dist
 import commcheck
 import strikes
 from commcheck import MissingRankError, _torch, safe_barrier, safe_broadcast, safe_broadcast_str
-from commcheck._agreement.store import Connection
+from commcheck._agreement.store import Connection, Link
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
 from waiting import has_ended, wait_for
@@ -170,3 +170,41 @@ def test_the_server_ends_with_the_group_that_it_served(start, tmp_path):
         return any(each.status == "LISTEN" for each in psutil.Process(pid).net_connections())
 
     launch(body, 2, hosts=2, store="rank0", init=False)
+
+
+@pytest.mark.parametrize(("hosts", "notice"), [(2, True), (4, True), (4, False)])
+def test_rank_0_exits_in_the_midst_of_a_subgroups_calls(hosts, notice):
+    def body(rank):
+        group, host = dist.new_group([1, 2, 3]), process_of_rank_0()
+        if notice:
+            safe_barrier()
+        else:
+            del os.environ["GLOO_SOCKET_IFNAME"]  # the leader finds its address by the store's
+        if rank:
+            exchange(group)
+        dist.barrier()
+        while rank and not safe_broadcast_str("end" * has_ended(host), group=group, timeout=30):
+            exchange(group)
+
+    launch(body, 4, hosts=hosts, store="rank0")
+
+
+def test_the_store_ends_while_a_rank_connects_to_it():
+    def body(rank):
+        group, host = dist.new_group([1, 2]), process_of_rank_0()
+        dist.barrier()
+        if rank == 0:
+            time.sleep(60)
+        clone = Link._try_to_clone
+
+        def end_store_first(link):
+            if not has_ended(host):
+                host.kill()
+                wait_for(lambda: has_ended(host))
+            return clone(link)
+
+        if rank == 1:
+            Link._try_to_clone = end_store_first
+        exchange(group)
+
+    launch(body, 3, hosts=3, store="rank0", may_die=[0])

@@ -40,6 +40,7 @@ class Link:
         self._shared: Any = None
         self._spare: list[Any] = []
         self._connecting = threading.Lock()
+        self._probing: Job[None] | None = None
         self._silent = False
         address = _torch.tcp_address(store)
         self.host = address[0] if address else ""
@@ -85,17 +86,11 @@ class Link:
 
     def is_alive(self, seconds: float) -> bool:
         """Asks on the program's own connection. A new one would retry, or reach a new server."""
-
-        def probe() -> None:
-            try:
-                if not self.ended and not self.closed.is_set():
-                    self._store.check([_PREFIX])
-            except RuntimeError as error:
-                self.note_failure(error)
-
-        job = Job(probe, deferred=True)
+        job = self._probing
+        if job is None or job.wait(0):
+            job = self._probing = Job(self._probe, deferred=True)
         if not job.has_thread:
-            probe()
+            self._probe()
         return job.wait(seconds) and not self.ended and not self.closed.is_set()
 
     def close(self) -> None:
@@ -110,6 +105,13 @@ class Link:
         on_end, self._on_end = self._on_end, None
         if on_end is not None:
             on_end()
+
+    def _probe(self) -> None:
+        try:
+            if not self.ended and not self.closed.is_set():
+                self._store.check([_PREFIX])
+        except RuntimeError as error:
+            self.note_failure(error)
 
     def _shared_client(self) -> Any:
         if self.port is not None and self._shared is None and not self.lost:
@@ -137,6 +139,16 @@ class Link:
         return None
 
     def _clone(self) -> Any:
+        """None if the store is lost. torch would go on trying to reach a server that has ended."""
+        job = Job(self._try_to_clone, deferred=True)
+        if not job.has_thread:
+            return self._try_to_clone()
+        while not job.wait(0.1):
+            if not self.is_alive(0.1) and (self.ended or self.closed.is_set()):
+                return None
+        return job.result()
+
+    def _try_to_clone(self) -> Any:
         store = self._store
         return None if self.lost else store.clone()
 
