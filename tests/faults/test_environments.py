@@ -85,9 +85,7 @@ def test_a_wait_for_a_job_counts_no_suspended_time():
     def body(rank):
         pids = commcheck.safe_all_gather_object(os.getpid())
         if rank == 0:
-            resumed = threading.Event()
-            signal.signal(signal.SIGCONT, lambda *_: resumed.set())
-            job = workers.Job(lambda: (os.kill(pids[0], signal.SIGSTOP), resumed.wait(30)))
+            job = workers.Job(lambda: (os.kill(pids[0], signal.SIGSTOP), time.sleep(0.05)))
             assert job.wait(1.3)
         else:
             wait_for(lambda: psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED)
