@@ -6,9 +6,9 @@ import statistics
 import subprocess
 import tempfile
 import timeit
-import warnings
 from ctypes import c_bool, c_char, c_int32, c_size_t, c_uint32, c_void_p
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -150,7 +150,7 @@ def compare(label, size, read_only, nvcomp):
 def main():
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    warnings.filterwarnings("error", "commcheck copies")  # Never time the host path by mistake.
+    import_module("commcheck._native_cuda")  # Never time the host path by mistake.
     print(torch.cuda.get_device_name())
     read_only = compile_reader("sm_{}{}".format(*torch.cuda.get_device_capability()))
     nvcomp = load_nvcomp()

@@ -10,8 +10,8 @@ contenders take turns in batches, and each figure is the median batch on the slo
 import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -69,7 +69,7 @@ def compare_at(label: str, size: int) -> None:
 
 
 def run(rank: int) -> None:
-    warnings.filterwarnings("error", "commcheck copies")  # Never time the host path by mistake.
+    import_module("commcheck._native_cuda")  # Never time the host path by mistake.
     say(f"{dist.get_world_size()} ranks, {torch.cuda.get_device_name()}, torch {torch.__version__}")
     if "NCCL_HOSTID" in os.environ:
         say("The ranks share one GPU and talk over sockets: this says little about real links.")

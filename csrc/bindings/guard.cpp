@@ -2,7 +2,6 @@
 
 #include "bindings/bindings.h"
 #include "bindings/mark.h"
-#include "host/guard_exit.h"
 #include "host/guard_ledger.h"
 
 namespace commcheck {
@@ -14,9 +13,6 @@ void bind_guard(py::module_ module) {
   module.attr("DIFFERS") = int{host::kDiffers};
   module.attr("CROSSED") = int{host::kCrossed};
   module.attr("HOST_COMPLETE") = int{host::kHostComplete};
-  module.def("delay_death", &host::delay_death);
-  module.def("let_die", &host::let_die);
-  module.def("fail_at_exit", &host::fail_at_exit);
   module.def("merge", [](const Fields& one, const Fields& other) {
     Mark sum = mark_of(one);
     const int findings = host::merge(sum, mark_of(other));

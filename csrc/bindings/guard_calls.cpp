@@ -29,7 +29,7 @@ void bind_journal(py::module_& module) {
   py::class_<Sequence>(module, "Sequence")
       .def(py::init<uint64_t>())
       .def_readonly("base", &Sequence::base)
-      .def_readonly("count", &Sequence::count)
+      .def_readwrite("count", &Sequence::count)
       .def_readwrite("ledger", &Sequence::ledger);
 
   py::class_<Subject, std::shared_ptr<Subject>>(module, "Subject")

@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "host/clock.h"
+#include "host/exit.h"
 #include "host/process.h"
 #include "host/relay.h"
 #include "host/stream.h"
@@ -106,6 +107,11 @@ void bind_host(py::module_ module) {
   module.attr("running_time") =
       py::reinterpret_steal<py::object>(PyCFunction_New(&running_time, nullptr));
   module.def("is_writable", &host::is_writable);
+  module.def("delay_death", &host::delay_death);
+  module.def("let_die", &host::let_die);
+  module.def("fail_at_exit", &host::fail_at_exit);
+  module.def("is_terminated", &host::is_terminated);
+  module.attr("LONGEST_DELAY") = host::kDelaySeconds;
   module.def("listens_on", &host::listens_on);
   module.def("park_instead_of_abort", &host::park_instead_of_abort);
 

@@ -10,7 +10,7 @@ py::object id(py::handle object) {
 py::object work_in(const py::object& result, py::handle unbox) {
   py::object work = result;
   if (PyTuple_Check(result.ptr())) work = py::tuple(result)[PyTuple_GET_SIZE(result.ptr()) - 1];
-  return unbox.is_none() || work.is_none() ? work : unbox(work);
+  return work.is_none() ? work : unbox(work);
 }
 
 }  // namespace
@@ -35,6 +35,7 @@ bool Works::finishes_at_once(py::handle work) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return false;  // a failed work raises again
   }
+  if (!own.entry->fault.is_none()) return false;
   own.entry->state = State::kDone;
   if (PyDict_DelItem(followed.ptr(), key.ptr()) != 0) PyErr_Clear();  // the monitor was first
   return true;

@@ -44,7 +44,7 @@ enum class Sight {
 
 struct Route {
   // Numbers and posts the call, then returns `launch(*arguments)`. That is the work, or a tuple
-  // that ends in it, which `unbox` converts unless it is None.
+  // that ends in it, which `unbox` converts.
   py::object run(py::handle unbox, py::handle launch, const py::args& arguments) const;
 
   std::shared_ptr<Journal> journal;

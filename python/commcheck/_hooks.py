@@ -16,6 +16,10 @@ on_question: list[Callable[[dict[str, Any], dict[str, Any]], None]] = []
 # Called when the default group is gone or the process ends, while the store is still in reach.
 before_close: list[Callable[[], None]] = []
 
+# Called when SIGTERM or an abort is about to end the process. They return whether they have logged
+# a fault that explains it.
+before_death: list[Callable[[], bool]] = []
+
 # Return the native ids of threads that may want the GIL back while the interpreter shuts down.
 waking_threads: list[Callable[[], list[int]]] = []
 

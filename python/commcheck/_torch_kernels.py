@@ -7,16 +7,15 @@ kernel has each call planned once, and then only looks its route up.
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from commcheck._native.guard import Route, Signer
-from commcheck._torch_dispatch import untraced
-from commcheck._torch_operators import OPERATORS, REDUCTIONS, Dispatched, Reader
+from commcheck._torch_compile import untraced
+from commcheck._torch_dispatch import is_capturing
+from commcheck._torch_operators import OPERATORS, Dispatched, Reader
 
 Launch = Callable[[], dist.Work | None]
 # By signature: what to call with the arguments.
@@ -40,7 +39,6 @@ _REDUCTIONS_ARE_READABLE = any(
     schema.name == "op" and "c10d.ReduceOp" in str(schema)
     for schema in _C._jit_get_custom_class_schemas()
 )
-_MILLISECOND = timedelta(milliseconds=1)
 _MOST_ROUTES = 2048
 
 _overheard = threading.local()
@@ -77,22 +75,15 @@ def intercept_collectives(handlers: Handlers) -> list[str]:
             _library.impl(name, kernel, "BackendSelect", with_keyset=True)
         except (KeyError, RuntimeError):
             unchecked.append(qualified)
-    if "c10d::allreduce_" not in unchecked:
-        _shorten_all_reduce(handlers, sign)
     return unchecked
 
 
 def _learn(
-    routes: _Routes,
-    key: bytes | None,
-    plan: Plan | None,
-    unbox: Any,
-    launch: Callable[..., Any],
-    *first: Any,
+    routes: _Routes, key: bytes | None, plan: Plan | None, launch: Callable[..., Any], keyset: Any
 ) -> Callable[..., Any]:
     if plan is None:
-        return functools.partial(launch, *first)
-    run = functools.partial(plan.route.run, unbox, launch, *first)
+        return functools.partial(launch, keyset)
+    run = functools.partial(plan.route.run, dist.Work.unbox, launch, keyset)
     if plan.repeatable and key:
         if len(routes) >= _MOST_ROUTES:
             routes.clear()
@@ -121,9 +112,9 @@ def _collective_kernel(
             reduction = getattr(_overheard, "reduction", None)
         # The key set tells the tensors' kind of device and of layout.
         routes, key = _routes, sign(identity, id(group), reduction, keyset.raw_repr(), given)
-        if (run := routes.get(key)) is None:
+        if (run := routes.get(key)) is None or is_capturing():
             plan = handlers.plan(reader.read(given, group, reduction))
-            run = _learn(routes, key, plan, dist.Work.unbox, redispatch, keyset & _BELOW_GUARD)
+            run = _learn(routes, key, plan, redispatch, keyset & _BELOW_GUARD)
         return run(*given)
 
     return kernel
@@ -146,46 +137,6 @@ def _message_kernel(
         return boxed
 
     return kernel
-
-
-def _shorten_all_reduce(handlers: Handlers, sign: Callable[..., bytes | None]) -> None:
-    """Entering a Python kernel costs more than all of the guard's checks.
-
-    So the commonest call goes straight to the backend when the dispatcher would do nothing else.
-    """
-    kind: Any = dist.ProcessGroup
-    options_kind: Any = c10d.AllreduceOptions
-    dispatch, cpu = kind.allreduce, torch.device("cpu")
-    with torch.inference_mode(False):
-        ordinary = _C._dispatch_keys(torch.empty(0, device=cpu)).raw_repr()
-
-    @untraced
-    def allreduce(group: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors: Any
-        options: Any
-        tensors, options = args if len(args) == 2 else (None, None)
-        if not (
-            type(options) is options_kind
-            and not options.asyncOp
-            and type(group) is kind
-            and type(tensors) is list
-            and len(tensors) == 1
-            and type(tensors[0]) is torch.Tensor
-            and _C._dispatch_keys(tensors[0]).raw_repr() == ordinary
-            and not (tensors[0].requires_grad or kwargs or _C._len_torch_dispatch_stack())
-            and not _C._autograd._profiler_enabled()
-        ):
-            return dispatch(group, *args, **kwargs)
-        # A reduction's hash is its number, and takes half as long to read.
-        reduction, timeout = options.reduceOp, options.timeout // _MILLISECOND
-        routes, key = _routes, sign(0, id(group), hash(reduction), timeout, tensors)
-        if (run := routes.get(key)) is None:
-            name = REDUCTIONS.get(int(reduction.op), "")
-            call = Dispatched("all_reduce", group, tensors, tensors, None, name, True, timeout, ())
-            run = _learn(routes, key, handlers.plan(call), None, group._get_backend(cpu).allreduce)
-        return run(tensors, options)
-
-    kind.allreduce = allreduce
 
 
 def _overhear_reductions() -> None:

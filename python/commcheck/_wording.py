@@ -56,6 +56,13 @@ def group_ranks(facts: Mapping[int, K]) -> dict[K, list[int]]:
     return groups
 
 
+def note_tie(facts: Mapping[int, Hashable]) -> list[str]:
+    """A line for a message, if no fact is that of more ranks than every other."""
+    sizes = sorted(map(len, group_ranks(facts).values()), reverse=True)
+    tied = len(sizes) > 1 and sizes[0] == sizes[1]
+    return ["  It is a tie, so either side may be the one at fault."] * tied
+
+
 def table(rows: Sequence[tuple[Sequence[int], str]], most: int = 8) -> list[str]:
     """A line for each set of ranks, and more where its text has more."""
     labels = [name_ranks(ranks) for ranks, _ in rows[:most]]

@@ -5,7 +5,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commcheck._agreement import EVERYBODY, TOTAL, inquiry, total, verdict
+from commcheck._agreement import EVERYBODY, TOTAL, total, verdict
+from commcheck._agreement.absence_report import Stall, write_report
+from commcheck._agreement.diagnosis import RankStatus
 from commcheck._agreement.process import DEAD, Identity
 from commcheck._agreement.record import DAMAGED, Record, sign
 from commcheck._wording import name_ranks
@@ -76,11 +78,11 @@ def test_messages_stay_short_when_1024_ranks_all_differ():
         for field in ("tag", "failed")
     ]
     sightings = {
-        r: inquiry.Sighting(Identity(f"node{r}", r, "", 0, 0, 0, ""), DEAD, f"exited with {r}")
+        r: RankStatus(Identity(f"node{r}", r, "", 0, 0, 0, ""), DEAD, f"exited with {r}")
         for r in ranks
     }
     roll = {r + 1: f"a.py:{r}" for r in ranks}
-    results.append(inquiry.write_report("c (call 2)", 2, 60.0, roll, {}, sightings, {}))
+    results.append(write_report(Stall("c (call 2)", 60.0, roll, ranks, number=2), sightings))
     for result in results:
         assert len(result.ranks) >= 1023
         assert len(result.message.splitlines()) < 30 and len(result.message) < 4000

@@ -40,17 +40,15 @@ def test_absences_are_told_apart(hosts):
         dawdle()
 
     (outcome, pids), *_ = launch(body, 4, hosts=hosts, abandon=[1, 2, 3])
-    text = one_verdict([outcome], MissingRankError, [1, 2, 3], within=4)
-    assert re.match(r'safe_barrier \(call 2, tag "x"\) waited 1(\.\d)? s for ranks 1-3\n', text)
+    text = one_verdict([outcome], MissingRankError, [1, 3], within=4)
+    assert re.match(r'safe_barrier \(call 2, tag "x"\) waited 1(\.\d)? s for ranks 1, 3\n', text)
     assert f"pid {pids[1]}, alive but not answering: it holds the GIL" in text
-    assert (
-        f"pid {pids[2]}, alive, waiting in safe_barrier (call 1) on another group, of ranks 2-3"
-        in text
-    )
+    victim = "alive, waiting in safe_barrier (call 1) on another group, of ranks 2-3, for rank 3"
+    assert f"pid {pids[2]}, {victim}" in text
     assert re.search(
         rf"pid {pids[3]}, alive; last finished call 1 at test_whereabouts.py:\d+", text
     )
-    assert re.search(r"py:\d+ body > test_whereabouts.py:\d+ dawdle$", text)
+    assert re.search(r"py:\d+ body > test_whereabouts.py:\d+ dawdle\n", text)
     assert text.count(socket.gethostname()) >= 3
 
 

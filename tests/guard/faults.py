@@ -22,7 +22,7 @@ class Fault(NamedTuple):
     program: Callable[[int], bool]
     error: str
     cause: str  # a pattern for the message
-    needs: str  # "", "data" or "warning"
+    needs: str  # "" or "warning"
     lasting: bool  # whether even strict mode leaves the group unusable
 
 
@@ -181,7 +181,7 @@ def crossed_calls(rank):
     return bool(hits == SIZE)
 
 
-@fault("NaN is fed into the reduction by rank 1|rank 1 feeds NaN", "RankError", needs="data")
+@fault("rank 1 feeds NaN", needs="warning")
 def nan_input(rank):
     values = torch.tensor([1.0, torch.nan if rank == 1 else 1.0])
     dist.all_reduce(values)

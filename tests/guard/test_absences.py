@@ -146,7 +146,7 @@ def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fa
         os._exit(0)
 
     launch(run, 4, may_die=range(4), abandon=[0])
-    assert len(re.findall(r"all_reduce .* for ranks? 0", capsys.readouterr().out)) == 1
+    assert len(re.findall(r"all_reduce .* waited .* for ranks? 0", capsys.readouterr().out)) == 1
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -161,10 +161,10 @@ def test_a_lost_store_is_reported_once(monkeypatch, fate):
         dist.barrier()
         for group in first, second:
             dist.all_reduce(torch.ones(1), group=group)
-        assert "cannot reach the job's store" in await_warning(log)
+        await_warning(log, "cannot reach the job's store")
         time.sleep(2)
         dist.barrier()
-        assert not logged(log, "may be waiting")
+        assert not logged(log, "commcheck")
         dist.barrier()
         if rank == 0 and fate == signal.SIGSTOP:
             signal_store(signal.SIGCONT)
@@ -181,7 +181,7 @@ def test_without_the_store_an_ended_rank_may_have_finished(monkeypatch):
             signal_store(signal.SIGKILL)
         dist.barrier()
         dist.all_reduce(torch.ones(1), group=group)
-        assert "cannot reach the job's store" in await_warning(log)
+        await_warning(log, "cannot reach the job's store")
         dist.barrier()
         if rank == 1:
             assert re.search(r"(?s)for rank 0\n.*killed or finished.*store", await_warning(log))

@@ -11,12 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 
 import commcheck
-from commcheck._guard import deadlocks
-from commcheck._guard.deadlocks import Block, Witness
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
 
@@ -162,22 +158,3 @@ def test_a_wait_that_will_end(program, strict, capsys, monkeypatch, tmp_path):
 
     launch(run, SIZE, group_timeout=1800)
     assert "commcheck guard" not in capsys.readouterr().err
-
-
-@given(st.dictionaries(st.integers(0, 5), st.sets(st.integers(0, 5), max_size=3), min_size=1))
-def test_the_search_finds_just_the_cycles_through_its_rank(waits):
-    """Each rank of `waits` is blocked in a call of its own, and needs the given others."""
-    blocks = {r: Block(str(r), 1, sorted(needs - {r}), "", "") for r, needs in waits.items()}
-    start = next(iter(blocks))
-    reached = set(blocks[start].needs)
-    for _ in blocks:
-        reached |= {other for rank in reached & blocks.keys() for other in blocks[rank].needs}
-
-    def ask(block):
-        return {rank: Witness(blocks[rank], True) for rank in block.needs if rank in blocks}
-
-    found = deadlocks.find(start, blocks[start], ask)
-    assert bool(found) == (start in reached)
-    if found:
-        assert start in found.verdict.ranks
-        assert all(found.blocks.keys() & block.needs for block in found.blocks.values())

@@ -1,12 +1,14 @@
 """Each fault is reported with its rank and cause, on one host and on a host a rank."""
 
 import contextlib
+import functools
 import gc
 import os
+import pickle
 import re
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -153,23 +155,17 @@ def test_a_checked_call_against_a_plain_one(late):
         assert "safe_barrier()" in str(error)
 
 
-def test_a_fault_on_another_thread_reaches_the_main_one_and_the_exit_status(capsys):
+def test_a_fault_that_another_thread_has_caught_is_over():
     def run(rank):
-        commcheck.guard()
+        commcheck.guard(strict=True)
         group = dist.new_group()
-        call = (
-            (lambda: dist.barrier(group))
-            if rank
-            else (lambda: dist.all_reduce(torch.ones(1), group=group))
-        )
-        thread = threading.Thread(target=caught, args=(call,))
-        thread.start()
-        thread.join()
-        print(f"main thread: {caught(dist.barrier)}")
+        call = dist.barrier if rank else functools.partial(dist.all_reduce, torch.ones(1))
+        with ThreadPoolExecutor() as pool:
+            error = pool.submit(caught, lambda: call(group=group)).result()
+        dist.barrier()
+        return str(error)
 
-    with pytest.raises(RanksFailed, match="exited with status 1"):
-        launch(run, 2)
-    assert re.search("main thread: .* rank 1 disagrees on the operation", capsys.readouterr().out)
+    assert all("rank 1 disagrees on the operation" in text for text in launch(run, 2))
 
 
 def test_a_call_that_one_rank_s_backend_refuses(capsys):
@@ -183,7 +179,7 @@ def test_a_call_that_one_rank_s_backend_refuses(capsys):
 
 
 @pytest.mark.parametrize("call", ["broadcast", "send", "all_reduce", "async all_gather"])
-def test_a_bit_that_flips_on_the_wire(call):
+def test_a_bit_that_flips_on_the_wire(call, tmp_path, capsys):
     with netns.Network(2) as net:
         sender, receiver = net.hosts
 
@@ -204,12 +200,16 @@ def test_a_bit_that_flips_on_the_wire(call):
 
         def run(rank):
             commcheck.guard(strict=call != "async all_gather", data=True)
-            return caught(program, rank)
+            (tmp_path / str(rank)).write_bytes(pickle.dumps(caught(program, rank)))
 
         net.flip_bit(sender, receiver)
-        errors = net.run(run, 2)
+        # Only an asynchronous call hands its result over before the check.
+        used = call == "async all_gather"
+        with pytest.raises(RanksFailed, match="status 1") if used else contextlib.nullcontext():
+            net.run(run, 2)
         assert net.flips() == 1
-    for error in errors:
+    assert ("a wrong value may have been used" in capsys.readouterr().err) == used
+    for error in (pickle.loads((tmp_path / rank).read_bytes()) for rank in "01"):
         assert isinstance(error, commcheck.CorruptionError)
         assert error.ranks == ((1,) if call == "all_reduce" else (0, 1))
 
@@ -234,13 +234,13 @@ def test_a_known_fault_replaces_the_backend_s_lost_connection():
         dist.barrier()
         if rank == 1:
             time.sleep(0.3)  # the others have launched the call
-        values = torch.tensor([torch.nan if rank == 1 else 1.0])
+        values = torch.ones(2, 2)[:, 0] if rank == 1 else torch.ones(2)
         try:
             work = dist.all_reduce(values, async_op=True)
             while not work.is_completed():
                 time.sleep(0.01)
             work.wait()
-        except commcheck.RankError as error:
+        except commcheck.MismatchError as error:
             if rank == 1:
                 os._exit(1)
             return error.ranks

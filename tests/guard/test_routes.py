@@ -70,16 +70,16 @@ def test_a_known_call_raises_a_fault_of_another_group():
     launch(run, 2)
 
 
-def test_a_mode_that_is_turned_on_later_holds_for_known_calls():
+def test_a_mode_that_is_turned_on_later_holds_for_known_calls(capsys):
     def run(rank):
         start_and_meet()
-        with pytest.raises(commcheck.RankError, match="NaN"):
-            for value in (1.0, 1.0, torch.nan):
-                if value != 1.0:
-                    commcheck.guard(strict=True, data=True)
-                all_reduce(torch.full((2,), value))
+        for value in (1.0, 1.0, torch.nan):
+            if value != 1.0:
+                commcheck.guard(data=True)
+            all_reduce(torch.full((2,), value))
 
     launch(run, 2)
+    assert "rank 0 feeds NaN" in capsys.readouterr().err
 
 
 def test_a_group_that_takes_the_address_of_a_freed_one(capsys):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import operator
 import threading
@@ -12,7 +11,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from commcheck import _clock, _hooks, _settings
-from commcheck._agreement import process
+from commcheck._agreement import first_rank, process
 from commcheck._agreement.record import MAX_PAYLOAD, NOBODY, as_tag, sign, sign_call
 from commcheck._agreement.session import Session
 from commcheck._agreement.verdict import DAMAGE, GO, Verdict, name_call
@@ -30,8 +29,6 @@ _ROUND_TIME, _MOST_OVERTIME = 0.5, 1.0
 _USUAL_WARN_AFTER = 30.0
 # For NCCL's watchdog to fire on a rank that began to wait later, and for every rank to dump.
 _DUMP_TIME = 120.0
-
-_log = logging.getLogger("commcheck")
 
 
 def usual_timeout(limit: float) -> float:
@@ -239,7 +236,9 @@ class Call:
     def log_delay(self, report: Verdict) -> None:
         if self.session.active is self and report.ranks:
             limit = "" if math.isinf(self.timeout) else f" for up to {name_seconds(self.timeout)}"
-            _log.warning("commcheck: still waiting%s: %s", limit, report.message)
+            first_rank.warn(
+                self.session.watcher, f"commcheck: still waiting{limit}: {report.message}"
+            )
 
     def _log_failure(self, error: BaseException, told: threading.Event) -> None:
         """The others may be blocked in a plain collective, and never come to hear of it."""

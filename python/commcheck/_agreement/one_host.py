@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from commcheck import _clock
 from commcheck._agreement import inquiry
+from commcheck._agreement.absence_report import Presence
 from commcheck._agreement.meeting import REPORT, WARNING, Meeting
 from commcheck._agreement.record import DAMAGED, Record, seal, sign, unseal
 from commcheck._agreement.verdict import Verdict, judge, unpack_verdict
@@ -88,10 +89,10 @@ class OneHost(Meeting):
             if self.host.arrived(member) >= number
         }
 
-    def _latecomers(self) -> dict[int, inquiry.Presence]:
+    def _latecomers(self) -> dict[int, Presence]:
         """The ranks that have reached the round since it was closed. This needs no store."""
         return {
-            rank: inquiry.Presence(site.decode(), 0.0, text.decode() if mark == _STALLED else "")
+            rank: Presence(site.decode(), 0.0, text.decode() if mark == _STALLED else "")
             for rank, (mark, text, site) in read_records(self.host, self.session.ranks).items()
             if mark
         }

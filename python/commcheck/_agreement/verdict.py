@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from commcheck import _errors
 from commcheck._agreement.record import EVERYBODY, NOBODY, TOTAL, Record, fields_of, pack, unpack
-from commcheck._wording import group_ranks, message, name_ranks, name_some, table
+from commcheck._wording import group_ranks, message, name_ranks, name_some, note_tie, table
 
 GO = "go"
 CLOSED = "closed"  # somebody gave up on the round; `ranks` are known to be gone
@@ -148,6 +148,7 @@ def _mismatch(
     verb = "disagrees" if len(ranks) == 1 else "disagree"
     headline = f"{title}: {name_ranks(ranks)} {verb} on the {' and '.join(differing) or 'call'}"
     lines = table([(camp.ranks, describe(camp)) for camp in [usual, *odd]])
+    lines += note_tie({rank: record.signature for rank, record in records.items()})
     return Verdict(MISMATCH, (), ranks, message(headline, lines))
 
 

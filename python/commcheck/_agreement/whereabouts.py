@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _clock
-from commcheck._agreement import process
-from commcheck._wording import name_ranks
+from commcheck._agreement import first_rank, process
+from commcheck._agreement.absence_report import Presence
+from commcheck._agreement.diagnosis import Certainty, Wait
 
 if TYPE_CHECKING:
     from commcheck._agreement.session import Session
 
+_CHECKED = "checked"
+
 
 def describe(everywhere: Sequence[Session], question: dict[str, Any]) -> dict[str, Any]:
+    """A question may name the `group` of a call, and rounds of it that are `closed`."""
+    if "show" in question:
+        first_rank.show(*question["show"])
     group, closed = question.get("group"), question.get("closed")
     asked = next((session for session in everywhere if session.key == group), None)
     if asked and closed:
@@ -25,19 +31,23 @@ def describe(everywhere: Sequence[Session], question: dict[str, Any]) -> dict[st
         session, (number, site, _, thread) = max(done, key=lambda d: (d[0] is asked, d[1][2]))
         where = "" if session is asked or not group else " on another group"
         last = f"call {number}{where} at {site.decode()}"
+    counts = {session.key: finished[0] for session, finished in done}
 
-    current = None
+    wait, presence = None, None
     calls = [call for session in everywhere if (call := session.active)]
+    counts |= {call.session.key: call.number for call in calls if call.waiting}
     if call := max(calls, key=lambda call: call.session is asked, default=None):
         thread = call.thread
     if call and call.waiting:
-        current = {
-            "here": call.session is asked,
-            "title": call.title,
-            "ranks": name_ranks(call.session.ranks),
-            "site": call.site.decode(),
-            "waited": _clock.now() - call.started,
-            "moving": call.moving,
-        }
-    stack = process.live_stack(thread)
-    return {"call": current, "last": last, "stack": stack}
+        session, line, waited = call.session, call.site.decode(), _clock.now() - call.started
+        sequence = _CHECKED, session.key, call.number
+        wait = Wait(*sequence, session.ranks, call.title, line, waited, Certainty.BLOCKED).pack()
+        presence = Presence(line, waited, call.moving) if session is asked else None
+    return {
+        "presence": presence,
+        "wait": wait,
+        "elsewhere": bool(wait and group and not presence),
+        "counts": {_CHECKED: counts},
+        "last": last,
+        "stack": process.live_stack(thread),
+    }

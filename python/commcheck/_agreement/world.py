@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _hooks, _torch
-from commcheck._agreement import inquiry, process, whereabouts, workers
+from commcheck._agreement import inquiry, process, termination, whereabouts, workers
 from commcheck._agreement.failover import Failover, Reservation, reserve_stores
 from commcheck._agreement.handshake import Handshake
 from commcheck._agreement.session import Session
@@ -50,6 +50,7 @@ class World:
             link = Link(_torch.store_of(default), on_end=_fail_over)
             who = process.identify(_last_closed)
             self.watcher = Watcher(link, default.rank(), default.size(), who, self)
+            self._termination = termination.Listener(self.watcher)
         _when_freed(default, self.close, "destroyed its process group")
 
     def open(self, group: ProcessGroup) -> Session:
@@ -72,6 +73,7 @@ class World:
             for session in list(sessions.values()):
                 session.close(farewell)
             if self.watcher is not None:
+                self._termination.close()
                 if verb != "exited":
                     self.watcher.let_host_go_first()
                 linger = _LINGER if healthy else inquiry.REPORT_WAIT

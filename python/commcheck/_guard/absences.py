@@ -2,93 +2,139 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import zlib
-from typing import TYPE_CHECKING
 
-from commcheck._agreement import inquiry
+from commcheck import _log
+from commcheck._agreement import first_rank
+from commcheck._agreement.absence_report import table_of_stories, tell, write_deadlock
+from commcheck._agreement.diagnosis import Diagnosis
 from commcheck._agreement.process import DEAD
 from commcheck._agreement.store import Connection, StoreLost
 from commcheck._guard.hearing import Hearing
-from commcheck._guard.journal import title
-
-if TYPE_CHECKING:
-    from commcheck._agreement.watcher import Watcher
-    from commcheck._guard.exchange import Exchange
+from commcheck._guard.journal import Kind, title
+from commcheck._guard.shared_state import SharedState
+from commcheck._native.guard import Entry, State
+from commcheck._wording import message, name_seconds, table_of
 
 _ENDED = "killed or finished: its process is gone, and the job's store is lost"
-
-_log = logging.getLogger("commcheck")
+_MOST_REMEMBERED = 1024
 
 
 class Absences:
-    def __init__(self, watcher: Watcher, exchange: Exchange) -> None:
-        self._watcher = watcher
-        self._exchange = exchange
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        self._watcher = shared.watcher
         self._covered: dict[str, int] = {}  # by topic, the last call that needs no more warning
-        self._told_without_store: set[str] = set()
+        self._told: set[object] = set()
 
-    def warn_of_lateness(self, hearing: Hearing) -> None:
-        if not (absent := hearing.holding_up()):
-            return
-        try:
-            if not self._is_news("late", hearing, absent):
-                return
-        except StoreLost:
-            pass  # Each rank speaks for itself.
-        _log.warning("commcheck guard: still waiting: %s", hearing.report(absent).message)
+    def warn_of_lateness(self, hearing: Hearing, final: bool) -> None:
+        """The `final` warning comes just before the backend's time-out."""
+        pending = hearing.entry.state is State.PENDING
+        absent = hearing.holding_up() or (hearing.missing if pending else [])
+        if not (pending or final) and {*hearing.diagnose().culprits} & {*hearing.silent()}:
+            return  # `warn_of_silence` names the end of that chain
+        if absent and self._is_news("final" if final else "late", hearing, absent):
+            report = hearing.report(absent)
+            if final:
+                self._warn(
+                    f"the backend is about to time out: {hearing.with_history(report).message}"
+                )
+            else:
+                self._warn(f"still waiting: {report.message}")
 
     def warn_of_silence(self, hearing: Hearing, late: bool) -> None:
-        """Names dead ranks, and once the call is `late` all silent ones.
+        """Where the call's end is unseen: names dead ranks, and once it is `late` all silent ones.
 
         It is no fault, because a rank may have made the call before it fell silent.
         """
-        watcher = self._watcher
         # Silence means nothing before the guards have met, or after the store's host has finished.
-        if not self._exchange.run or watcher.store_host is not None:
+        if not self._shared.run or self._watcher.store_host is not None:
             return
-        if len(hearing.accounts) > 1:  # Their answers came through the store.
-            self._told_without_store.clear()
-        silent = hearing.silent()
-        dead = [rank for rank in silent if hearing.sightings[rank].state == DEAD]
-        kind = "dead" if dead else "silent"
-        if not (dead or (late and silent)) or kind in self._told_without_store:
+        silent = hearing.silent() if hearing.entry.state is State.UNSEEN else []
+        dead = [rank for rank in silent if hearing.statuses[rank].state == DEAD]
+        if self._shared.trouble:
+            if dead and self._is_new_here("dead"):
+                _log.warn(
+                    f"commcheck guard: may be waiting: {hearing.report(dead, _ENDED).message}"
+                )
             return
-        try:
-            if not self._is_news(kind, hearing, dead or silent):
-                return
-            report = hearing.report(dead or silent)
-        except StoreLost as error:
-            self._told_without_store |= {kind, "silent"}  # Every later call would look alike.
-            if dead:
-                report = hearing.report(dead, _ENDED)
-            else:
-                report = inquiry.report_store_loss(title(hearing.entry), watcher, (), str(error))
-        _log.warning("commcheck guard: may be waiting: %s", report.message)
+        absent = dead or (silent if late else [])
+        if absent and self._is_news("dead" if dead else "silent", hearing, absent):
+            self._warn(f"may be waiting: {hearing.report(absent).message}")
+
+    def warn_of_lost_store(self) -> None:
+        """Without the store, each rank speaks for itself."""
+        trouble = self._shared.trouble
+        if trouble and self._watcher.store_host is None and self._is_new_here("store"):
+            _log.warn(
+                f"commcheck guard: rank {self._watcher.rank} cannot reach the job's store: "
+                f"{trouble}. The job runs on, unchecked between hosts and with no stall reports."
+            )
+
+    def warn_of_deadlock(self, hearing: Hearing, diagnosis: Diagnosis) -> None:
+        """Of one that is not certain."""
+        sites = sorted({wait.site for wait in diagnosis.deadlock.values()})
+        if self._is_first(f"deadlock/{zlib.crc32(ascii(sites).encode())}"):
+            self._warn(f"warning: {write_deadlock(diagnosis, hearing.chain).message}")
+
+    def is_to_report_stall(self, entry: Entry) -> bool:
+        """Once for each place, on one rank: the call may merely be a long one."""
+        return self._is_new_here(entry.site.text) and self._is_first(f"{entry.key}/stall")
+
+    def warn_of_stall(self, hearing: Hearing, seconds: float, polled: bool) -> None:
+        """Of a call that is polled in vain, or that does not end although all have made it."""
+        entry, statuses = hearing.entry, hearing.statuses
+        made = {rank: each["site"] for rank, each in hearing.records.get(entry.number, {}).items()}
+        lines = table_of({rank: f"made it at {site}" for rank, site in made.items()}, 4)
+        order = sorted(statuses, key=lambda rank: (rank in made, statuses[rank].answered))
+        lines += table_of_stories({rank: tell(statuses[rank]) for rank in order}, statuses)
+        if polled and entry.stream.kind is Kind.MESSAGES:
+            lines += [
+                "  On Gloo, is_completed() of a send or receive is False until wait() is called."
+            ]
+        verb = f"is polled by rank {self._watcher.rank}, and " if polled else ""
+        headline = f"{title(entry)} {verb}has not finished in {name_seconds(seconds)}"
+        self._warn(f"still waiting: {message(headline, lines)}")
+
+    def _warn(self, text: str) -> None:
+        first_rank.warn(self._watcher, f"commcheck guard: {text}")
+
+    def _is_new_here(self, topic: object) -> bool:
+        is_new = topic not in self._told and len(self._told) < _MOST_REMEMBERED
+        if is_new:
+            self._told.add(topic)
+        return is_new
+
+    def _is_first(self, topic: str) -> bool:
+        with contextlib.suppress(StoreLost):
+            return self._is_new_here(topic) and self._shared.is_first(topic)
+        return False
 
     def _is_news(self, kind: str, hearing: Hearing, absent: list[int]) -> bool:
-        """Whether this rank is to log it. Raises StoreLost in place of True without the store.
+        """Whether this rank is to log it.
 
         Where calls do not block, ranks watch different ones. So a warning covers all made so far,
         until the slowest rank moves on or another falls silent.
         """
-        entry, run, rank = hearing.entry, self._exchange.run, self._watcher.rank
-        counts = hearing.counts
-        mute = [each for each in absent if each not in counts]
-        if mute:
+        entry, counts = hearing.entry, hearing.counts
+        if mute := [each for each in absent if each not in counts]:
             cause = f"ranks{zlib.crc32(repr(sorted(mute)).encode())}"
         else:
             cause = f"call{min(counts[each] for each in absent)}"
         topic, latest = f"{entry.stream.base}/{kind}/{cause}", max(counts.values())
         if entry.number <= self._covered.get(topic, 0):
             return False
+        if len(self._covered) > _MOST_REMEMBERED:
+            self._covered.clear()
         self._covered[topic] = latest
 
-        def claim(store: Connection) -> bool:
-            key, own = f"guard/{run}/{topic}", b"%d by %d" % (latest, rank)
-            last = store.peek(key)
+        def claim(store: Connection, key: str) -> bool:
+            last, own = store.peek(key), b"%d by %d" % (latest, self._watcher.rank)
             if last and entry.number <= int(last.split()[0]):
                 return False
             return store.propose(key, own, last) == own
 
-        return not run or self._watcher.link.run(claim)
+        with contextlib.suppress(StoreLost):
+            return self._shared.request(topic, claim)
+        return False

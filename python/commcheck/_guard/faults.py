@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from commcheck import _clock, _hooks
-from commcheck._agreement.verdict import Verdict, unpack_verdict
+from commcheck import _clock, _hooks, _log
+from commcheck._agreement.verdict import DAMAGE, MISMATCH, MISSING, Verdict, unpack_verdict
 from commcheck._errors import CommCheckError
-from commcheck._guard.journal import Stream
-from commcheck._native import guard as native
-from commcheck._native.guard import Entry
+from commcheck._guard.journal import Kind, Stream
+from commcheck._native import host
+from commcheck._native.guard import Entry, State
 from commcheck._torch_kernels import forget_routes
-
-# For the main thread to come to a collective and raise.
-_GRACE = 3.0
+from commcheck._wording import name_exception
 
 _failed = 0  # the process whose status must not be 0
 
@@ -43,72 +40,111 @@ def unpack_fault(packed: Any) -> Fault | None:
     return verdict and Fault(verdict, *packed[1:])
 
 
+@dataclasses.dataclass
+class Lasting:
+    """A fault that has made a sequence of calls unusable on this rank."""
+
+    fault: Fault
+    stream: Stream
+    entry: Entry | None  # if this rank has made the call
+    since: float
+    raised: bool = False  # on any thread
+    raised_in_call: bool = False
+
+    def may_have_misled(self, rank: int) -> bool:
+        """Whether the program may have got a wrong value from the call."""
+        entry = self.entry
+        if entry is None or entry.error or self.raised_in_call:
+            return False
+        passed = entry.state is State.DONE or (entry.launched and entry.state is State.UNSEEN)
+        sent = entry.stream.calls.kind is Kind.MESSAGES and entry.ranks[1] == rank
+        return passed and not sent and self.fault.verdict.kind in (MISMATCH, DAMAGE)
+
+
 class Faults:
     def __init__(self, rank: int) -> None:
         self.latest: Fault | None = None
-        self.undelivered: Fault | None = None  # not yet raised on the main thread
+        self.lasting: list[Lasting] = []
         self._rank = rank
-        self._since = 0.0
-        self._logged: Fault | None = None
+        self._logged: set[str] = set()
         self._lock = threading.Lock()
+
+    @property
+    def undelivered(self) -> Fault | None:
+        """A disagreement that the program has not heard of. A call on any group raises it.
+
+        An absence concerns only its own group: the others may be what the program recovers with.
+        """
+        unheard = (each.fault for each in self.lasting if not each.raised)
+        return next((fault for fault in unheard if fault.verdict.kind != MISSING), None)
 
     def note(self, fault: Fault, stream: Stream, entry: Entry | None) -> None:
         with self._lock:
             if stream.calls.fault is not None or (entry and entry.fault):
                 return
             if not (fault.usable and entry and entry.held):
-                self._since = _clock.now()
-                self.undelivered = stream.calls.fault = fault
+                self.lasting.append(Lasting(fault, stream.calls, entry, _clock.now()))
+                stream.calls.fault = fault
             if entry:
                 entry.fault, entry.settled = fault, True
             self.latest = fault
         forget_routes()  # they do not look for faults
 
-    def check(self, stream: Stream, entry: Entry | None = None) -> None:
-        """Raises a fault that concerns the calling thread."""
-        if fault := (entry and entry.fault) or stream.calls.fault or self.undelivered:
+    def check(
+        self, stream: Stream, entry: Entry | None = None, cause: Exception | None = None
+    ) -> None:
+        """Raises a fault that concerns the calling thread. `cause` is the backend's own error."""
+        if self.latest is None:
+            return
+        fault = (entry and entry.fault) or stream.calls.fault
+        if fault := fault or (self.undelivered if _is_main_thread() else None):
             if entry:  # A call that has raised is not at fault a second time, however it ends.
                 entry.fault, entry.settled = fault, True
-            self.deliver(fault)
+            self.deliver(fault, entry, cause)
 
-    def deliver(self, fault: Fault) -> NoReturn:
-        if threading.current_thread() is not threading.main_thread():
-            self.log(fault)
-            fail_at_exit()
-        elif self.undelivered is fault:
-            self.undelivered = None
-        raise fault.error()
+    def deliver(
+        self, fault: Fault, entry: Entry | None = None, cause: Exception | None = None
+    ) -> NoReturn:
+        for each in self.lasting:
+            if each.fault is fault:
+                each.raised = True
+                each.raised_in_call |= bool(entry and each.entry and entry.key == each.entry.key)
+        error = fault.error()
+        if cause is None:
+            raise error
+        # Programs tell the backend's errors apart by their text.
+        error.args = (f"{error}\n  The backend raised {name_exception(cause)}",)
+        raise error from cause
 
-    def log(self, fault: Fault) -> None:
-        """Not through `logging`, which a program may have silenced."""
-        if self._logged != fault:
-            self._logged = fault
-            error = fault.error()
-            text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {error}\n"
-            with contextlib.suppress(OSError):
-                os.write(2, text.encode(errors="backslashreplace"))
-
-    def enforce(self, interrupt: Callable[[], None]) -> None:
-        """Ends a process that makes no further call, or is blocked in spite of `interrupt`."""
-        if (fault := self.undelivered) is None:
-            return
-        if _clock.now() > self._since + _GRACE:
-            self.log(fault)
-            _exit_with_failure()
-        if _clock.now() > self._since + _GRACE / 2:
-            interrupt()
+    def log(self, fault: Fault) -> str:
+        """Not through `logging`, which a program may have silenced. Returns the text."""
+        error = fault.error()
+        text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {error}"
+        if text not in self._logged:
+            self._logged = {text} if len(self._logged) > 100 else self._logged | {text}
+            _log.write(text)
+        return text
 
     def close(self) -> None:
-        if fault := self.undelivered:
-            self.log(fault)
+        for each in self.lasting:
+            if not each.raised:
+                self.log(each.fault)
+        if any(each.may_have_misled(self._rank) for each in self.lasting):
+            if getattr(sys, "last_value", None) is None:
+                text = "will not exit with status 0, because a wrong value may have been used"
+                _log.write(f"commcheck guard: rank {self._rank} {text}")
             fail_at_exit()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def fail_at_exit() -> None:
     global _failed
     if _failed != os.getpid():
         _failed = os.getpid()
-        native.fail_at_exit()
+        host.fail_at_exit()
         _hooks.before_bare_exit.append(_exit_if_failed)
 
 
@@ -123,10 +159,10 @@ def cover_forked_exit() -> None:
 
 def _exit_if_failed() -> None:
     if _failed == os.getpid() and sys.exc_info()[1] is None:
-        _exit_with_failure()
+        exit_with_failure()
 
 
-def _exit_with_failure() -> NoReturn:
+def exit_with_failure() -> NoReturn:
     try:
         # On a thread, because a blocked one may hold a stream's lock.
         flusher = threading.Thread(target=lambda: (sys.stdout.flush(), sys.stderr.flush()))

@@ -8,18 +8,18 @@ from commcheck._agreement.verdict import DAMAGE, FAILURE, MISMATCH, Verdict, odd
 from commcheck._guard.descriptions import EVERYBODY
 from commcheck._guard.journal import Kind
 from commcheck._native import guard as native
-from commcheck._wording import clip, group_ranks, message, name_ranks, name_some, table, table_of
+from commcheck._wording import (
+    clip,
+    group_ranks,
+    message,
+    name_ranks,
+    name_some,
+    note_tie,
+    table,
+    table_of,
+)
 
 Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see journal.record
-
-_FLAWS = {
-    "layout": (MISMATCH, "the backend would misread the layout on", "Pass .contiguous() tensors."),
-    "nan": (
-        FAILURE,
-        "NaN is fed into the reduction by",
-        "A result would be NaN on other ranks too.",
-    ),
-}
 
 
 def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
@@ -53,7 +53,7 @@ def crossing(where: str, before: Records, after: Records) -> str:
         "the call before: the same two lines ran in crossed order"
     )
     lines = table_of({r: f"{before[r]['site']}, then {after[r]['site']}" for r in involved})
-    return message(headline, lines)
+    return message(headline, lines + note_tie(involved))
 
 
 def show(record: dict[str, Any]) -> str:
@@ -100,16 +100,17 @@ def _flaws(where: str, records: Records) -> Verdict | None:
     if not flawed:
         return None
     first = min(flawed)
-    kind, cause, advice = _FLAWS[flawed[first][0]]
     lines = table_of({rank: f"has {text}" for rank, (_, text) in flawed.items()}, 4)
-    headline = f"{_title(records[first], where)}: {cause} {name_ranks(flawed)}"
-    return _verdict(kind, flawed, headline, [*_calls(records), *lines, f"  {advice}"])
+    cause = f"the backend would misread the layout on {name_ranks(flawed)}"
+    lines = [*_calls(records), *lines, "  Pass .contiguous() tensors."]
+    return _verdict(MISMATCH, flawed, f"{_title(records[first], where)}: {cause}", lines)
 
 
 def _arguments(where: str, records: Records) -> Verdict | None:
-    odd = _odd_ones(records, {rank: record["mark"][1] for rank, record in records.items()})
-    forms = {rank: record["mark"][2] for rank, record in records.items() if record["mark"][2]}
-    if not (odd := odd or (_odd_ones(records, forms) if forms else [])):
+    facts = {rank: record["mark"][1] for rank, record in records.items()}
+    if len(set(facts.values())) < 2:
+        facts = {rank: record["mark"][2] for rank, record in records.items() if record["mark"][2]}
+    if not (odd := _odd_ones(records, facts) if facts else []):
         return None
     usual = records[min(records.keys() - odd)]
     ours, theirs = usual["fields"], [records[rank]["fields"] for rank in odd]
@@ -124,7 +125,7 @@ def _arguments(where: str, records: Records) -> Verdict | None:
         cause = "disagrees on" if len(odd) == 1 else "disagree on"
     what = " and ".join(differing) or "number of tensors"
     headline = f"{_title(usual, where)}: {name_ranks(odd)} {cause} the {what}"
-    return _verdict(MISMATCH, odd, headline, _calls(records))
+    return _verdict(MISMATCH, odd, headline, _calls(records) + note_tie(facts))
 
 
 def _broken_links(records: Records) -> dict[tuple[int, int], tuple[str | None, str | None]]:
@@ -154,8 +155,10 @@ def _amounts(where: str, records: Records) -> Verdict | None:
     ]
     verb = "disagrees" if len(odd) == 1 else "disagree"
     title = _title(records[min(odd)], where)
-    headline = f"{title}: {name_ranks(odd)} {verb} on the split sizes or their dtype"
-    return _verdict(MISMATCH, odd, headline, lines + _calls(records))
+    what = "split sizes or their dtype" if title.startswith("all_to_all") else "layout"
+    headline = f"{title}: {name_ranks(odd)} {verb} on the {what}"
+    tie = note_tie(dict(enumerate(involved.elements())))
+    return _verdict(MISMATCH, odd, headline, lines + _calls(records) + tie)
 
 
 def _refusals(where: str, records: Records) -> Verdict | None:
@@ -182,7 +185,7 @@ def _groups(records: Records) -> Verdict | None:
     title = _title(records[odd[0]], "")
     headline = f"{title}: {name_ranks(odd)} {verb} other groups, or groups in a different order"
     advice = "  Every rank must call new_group for every group, in the same order."
-    return _verdict(MISMATCH, odd, headline, [*_calls(records), advice])
+    return _verdict(MISMATCH, odd, headline, [*_calls(records), *note_tie(lists), advice])
 
 
 def _payloads(where: str, records: Records) -> Verdict | None:
@@ -205,5 +208,5 @@ def _payloads(where: str, records: Records) -> Verdict | None:
     if results and (odd := odd_ones_out(results)):
         headline = f"{title}: the result is corrupted: it differs on {name_ranks(odd)}"
         lines = table_of({rank: f"has checksum {text}" for rank, text in results.items()}, 4)
-        return _verdict(DAMAGE, odd, headline, lines + sites)
+        return _verdict(DAMAGE, odd, headline, lines + sites + note_tie(results))
     return None

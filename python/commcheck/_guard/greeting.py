@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from commcheck._native.host import Rounds
 
 # Raised whenever marks, letters or accounts change.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Acquaintance(NamedTuple):

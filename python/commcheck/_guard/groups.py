@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import TYPE_CHECKING
 
@@ -46,8 +45,8 @@ class Group:
         backend = self.backends.get(device) or next(iter(self.backends.values()), "")
         name = f"{self.name}/{backend}"
         stream = self._journal.stream(name, Kind.COLLECTIVES, self.ranks, self._where)
-        stream.timeout = functools.partial(_timeout, self.reference, backend)
-        stream.fault = None  # that of a destroyed group of the same name
+        if stream.group is not self.reference:  # a destroyed group may have had the same name
+            stream.group, stream.backend, stream.fault = self.reference, backend, None
         reader = backend
         if backend == "gloo" and device != "cpu":
             reader = "gloo, through a copy"
@@ -57,7 +56,7 @@ class Group:
 
     def messages(self, lane: Stream, sender: int, receiver: int, tag: int) -> Stream | None:
         """None if the pairing of these messages cannot be known. The ends are places."""
-        if not lane.name.endswith("/gloo"):
+        if lane.backend != "gloo":
             tag = 0  # NCCL ignores it
         if sender == receiver or (receiver == self.place and tag in self._unordered_tags):
             return None
@@ -68,15 +67,10 @@ class Group:
         ends = (self.ranks[receiver], self.ranks[sender])
         where = f" from rank {ends[1]} to rank {ends[0]}" + (f", tag {tag}" if tag else "")
         stream = streams.get(name) or self._journal.stream(name, Kind.MESSAGES, ends, where)
-        stream.timeout = lane.timeout
+        stream.lane = lane
         return stream
 
     def lose_order(self, tag: int) -> None:
         """After a receive from any source has overlapped another, nobody knows which got what."""
         if len(self._unordered_tags) < 2 * _MOST_STREAMS:
             self._unordered_tags.add(tag)
-
-
-def _timeout(reference: weakref.ref[ProcessGroup], backend: str) -> float | None:
-    group = reference()
-    return _torch.timeout_of(group) if group is not None and backend in ("gloo", "nccl") else None

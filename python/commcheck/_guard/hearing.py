@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 from commcheck import _clock
-from commcheck._agreement import inquiry
-from commcheck._agreement.process import DEAD
+from commcheck._agreement import diagnosis, inquiry
+from commcheck._agreement.absence_report import Stall, least_wait, write_report
+from commcheck._agreement.diagnosis import Diagnosis, RankStatus
 from commcheck._agreement.verdict import Verdict
 from commcheck._guard.journal import title
 from commcheck._native.guard import Entry, State
-from commcheck._wording import group_ranks, message, table
+from commcheck._wording import group_ranks, message, name_ranks, table, table_of
+
+if TYPE_CHECKING:
+    from commcheck._guard.shared_state import SharedState
+
+_UNGUARDED = "unknown: it has no guard"
+_TIMED_OUT = re.compile(r"timed out", re.I)
 
 
 class Hearing:
@@ -19,75 +28,120 @@ class Hearing:
 
     def __init__(
         self,
+        shared: SharedState,
         entry: Entry,
-        sightings: Mapping[int, inquiry.Sighting],
+        statuses: Mapping[int, RankStatus],
         accounts: Mapping[int, dict[str, Any]],
     ) -> None:
         self.entry = entry
-        self.sightings = sightings
+        self.statuses = statuses
         self.accounts = accounts
+        self.waited = _clock.now() - entry.started
+        self._shared = shared
         name = entry.stream.name
-        self.counts = {rank: each["counts"].get(name, 0) for rank, each in accounts.items()}
+        self.counts = {rank: each["count"].get(name, 0) for rank, each in accounts.items()}
+        self.gone = {rank for rank, status in statuses.items() if status.is_gone}
         self.records: dict[int, dict[int, dict[str, Any]]] = {}  # by number and rank
         for rank, account in accounts.items():
             for record in account["records"]:
-                if record["stream"] == name:
+                # A call that its backend has refused does not count while the rank may try again.
+                refused = record["error"] and not record["launched"]
+                retried = refused and record["number"] > self.counts[rank] and rank not in self.gone
+                if record["stream"] == name and not retried:
                     self.records.setdefault(record["number"], {})[rank] = record
         self.missing = [rank for rank in entry.ranks if self.counts.get(rank, 0) < entry.number]
 
-    def gone(self) -> dict[int, str]:
-        """The ranks that have ended, with their farewells."""
-        return {
-            rank: sighting.farewell
-            for rank, sighting in self.sightings.items()
-            if sighting.farewell or sighting.state == DEAD
-        }
-
     def holding_up(self) -> list[int]:
-        """The ranks that are known to keep the call from finishing."""
-        state = self.entry.state
-        if state is State.CUT_OFF:
-            return self.missing or [rank for rank in self.gone() if rank in self.entry.ranks]
-        if state is State.PENDING:
-            return self.missing
-        # A rank that cannot speak for itself may have made the call.
-        return [rank for rank in self.missing if rank in self.counts and state is State.UNSEEN]
+        """The ranks that keep the call from finishing, as far as that can be known."""
+        entry, state = self.entry, self.entry.state
+        if state is State.UNSEEN:  # It may have finished, so silence shows nothing.
+            return [rank for rank in self.missing if rank in self.counts]
+        if state not in (State.PENDING, State.CUT_OFF):
+            return []
+        counts = {rank: self.counts.get(rank) for rank in self.missing}
+        absent = diagnosis.holding_up(entry.number, counts, self.statuses)
+        if state is State.PENDING or (absent and _TIMED_OUT.search(entry.error or "")):
+            return absent
+        # A connection has closed.
+        gone = [rank for rank in entry.ranks if rank in self.gone]
+        lost = [rank for rank in self.silent() if self.statuses[rank].who]
+        return [rank for rank in gone if rank in self.missing] or lost or absent or gone
+
+    def departed(self) -> list[int]:
+        """The ranks whose last words show that they have ended without making the call."""
+        return [
+            r for r in self.missing if r in self.gone and r in self.counts and not self._loose(r)
+        ]
 
     def silent(self) -> list[int]:
-        """The ranks that may keep the call from finishing, where its end is unseen."""
-        unseen = self.entry.state is State.UNSEEN
-        return [rank for rank in self.missing if unseen and rank not in self.counts]
+        """The ranks that may or may not have made the call."""
+        return [rank for rank in self.missing if not self.statuses[rank].answer]
 
-    def blocked(self) -> list[object]:
-        """The calls in which missing ranks are stuck."""
-        accounts = [self.accounts[rank] for rank in self.missing if rank in self.accounts]
-        return [account["block"] for account in accounts if account["block"]]
+    def are_waiting(self) -> list[int]:
+        """The missing ranks that have been in another call for some time."""
+        waits = {rank: self.statuses[rank].wait for rank in self.missing if rank not in self.gone}
+        return [r for r, w in waits.items() if w and w.seconds >= least_wait(self.waited)]
 
-    def report(self, absent: list[int], fate: str = "") -> Verdict:
+    def has_loose_receiver(self) -> bool:
+        return any(map(self._loose, self.missing))
+
+    @functools.cached_property
+    def chain(self) -> dict[int, RankStatus]:
+        """`statuses`, and those of the ranks that the missing ones wait for."""
+        if self._shared.trouble:
+            return dict(self.statuses)
+        watcher, until = self._shared.watcher, _clock.now() + inquiry.PATIENCE / 2
+        met = bool(self._shared.run)
+        return inquiry.follow_waits(watcher, self.missing, self.statuses, self.waited, until, met)
+
+    def diagnose(self) -> Diagnosis:
+        return diagnosis.diagnose(self.holding_up(), self.chain, least_wait(self.waited))
+
+    def report(self, absent: Collection[int], fate: str = "") -> Verdict:
         """`fate` replaces what was seen of them."""
-        entry = self.entry
-        sightings = {rank: self._sighting(rank) for rank in absent}
-        if fate:
-            sightings = {rank: each._replace(farewell=fate) for rank, each in sightings.items()}
-        gone = {rank: farewell for rank, farewell in self.gone().items() if rank in absent}
+        entry, statuses = self.entry, dict(self.chain)
+        for rank in self.missing:
+            status = statuses[rank] = statuses[rank]._replace(joined=True)
+            if fate and rank in absent:
+                statuses[rank] = status._replace(farewell=fate)
+            elif rank not in self.counts and (
+                status.answer or not (status.who or self._shared.run)
+            ):
+                statuses[rank] = status._replace(farewell=_UNGUARDED, answer={})
         present = self.records.get(entry.number, {})
         roll = {rank: record["site"] for rank, record in present.items()}
-        waited = _clock.now() - entry.started
-        return inquiry.write_report(title(entry), 0, waited, roll, gone, sightings, {})
+        suspects = list(dict.fromkeys([*absent, *self.missing]))
+        stall = Stall(title(entry), self.waited, roll, suspects, holding_up=absent)
+        return self._with_last_pairing(write_report(stall, statuses))
 
     def with_history(self, verdict: Verdict) -> Verdict:
-        return with_history(verdict, {r: each["recent"] for r, each in self.accounts.items()})
+        return with_history(verdict, self.accounts)
 
-    def _sighting(self, rank: int) -> inquiry.Sighting:
-        sighting = self.sightings[rank]._replace(joined=True)
-        if not sighting.answer:
-            return sighting
-        last = self.accounts[rank]["finished"] if rank in self.accounts else ""
-        return sighting._replace(answer={**sighting.answer, "last": last})
+    def _loose(self, rank: int) -> bool:
+        is_message = self.entry.stream.lane is not self.entry.stream
+        return is_message and bool(self.accounts.get(rank, {}).get("loose"))
+
+    def _with_last_pairing(self, verdict: Verdict) -> Verdict:
+        """Equal calls from different lines are legal, but may be why a rank failed right there."""
+        for rank in self.departed():
+            records = self.records.get(self.counts[rank], {})
+            sites = {each: record["site"] for each, record in records.items()}
+            line = sites.get(rank, "?").partition(" ")[0]
+            others = [each for each, site in sites.items() if site != sites.get(rank)]
+            if others and self.statuses[rank].farewell.endswith(f" at {line}"):
+                call = f"{records[rank]['fields']['call']} (call {self.counts[rank]})"
+                headline, *lines = verdict.message.split("\n")
+                headline += f", which failed after {call} had paired different lines"
+                cause = (
+                    f"  It may have read data that {name_ranks(others)} sent for something else:"
+                )
+                pairing = table_of({each: f"{call} at {site}" for each, site in sites.items()}, 4)
+                return verdict._replace(message=message(headline, [*lines, cause, *pairing]))
+        return verdict
 
 
-def with_history(verdict: Verdict, recent: Mapping[int, Sequence[str]]) -> Verdict:
-    stories = {rank: "\nafter ".join(reversed(calls)) for rank, calls in recent.items()}
+def with_history(verdict: Verdict, accounts: Mapping[int, Mapping[str, Any]]) -> Verdict:
+    stories = {rank: "\nafter ".join(reversed(each["recent"])) for rank, each in accounts.items()}
     rows = [(ranks, story or "none") for story, ranks in group_ranks(stories).items()]
     history = table(sorted(rows, key=lambda row: row[0][0] not in verdict.ranks), 4)
     headline, *lines = verdict.message.split("\n")

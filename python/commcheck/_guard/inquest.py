@@ -6,157 +6,199 @@ Every error of the guard comes from here, and so from full records of the curren
 from __future__ import annotations
 
 import contextlib
-import logging
+import sys
+import threading
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from commcheck import _clock
-from commcheck._agreement import inquiry
+from commcheck._agreement import first_rank, inquiry
+from commcheck._agreement.absence_report import write_deadlock
+from commcheck._agreement.diagnosis import Diagnosis, RankStatus
+from commcheck._agreement.process import DEAD
 from commcheck._agreement.record import seal, unseal
-from commcheck._agreement.store import StoreLost
+from commcheck._agreement.store import Connection, StoreLost
+from commcheck._agreement.store_loss import report_store_loss
+from commcheck._agreement.termination import TERMINATED
 from commcheck._agreement.verdict import MISMATCH, MISSING, Verdict
-from commcheck._guard import deadlocks, findings
-from commcheck._guard.deadlocks import Block, Waits, Witness
+from commcheck._guard import findings
+from commcheck._guard.coverage import Coverage
 from commcheck._guard.faults import Fault, Faults, unpack_fault
-from commcheck._guard.hearing import Hearing
-from commcheck._guard.journal import Journal, Kind, record, title
+from commcheck._guard.hearing import Hearing, with_history
+from commcheck._guard.journal import Journal, Kind, is_withdrawn, record, title
+from commcheck._guard.shared_state import SharedState
+from commcheck._guard.waits import Waits, is_symmetric
+from commcheck._native import host
 from commcheck._native.guard import Entry, State
 from commcheck._wording import group_ranks, message
-
-if TYPE_CHECKING:
-    from commcheck._agreement.watcher import Watcher
-    from commcheck._guard.exchange import Exchange
 
 # For ranks that have yet to come to a faulty call: without them the minority cannot be named.
 _STRAGGLERS = 2.0
 _STRAGGLERS_OF_HELD = 5.0
 
-_log = logging.getLogger("commcheck")
-
 
 class Inquest:
     def __init__(
         self,
-        watcher: Watcher,
-        size: int,
-        epoch: int,
+        shared: SharedState,
         journal: Journal,
-        exchange: Exchange,
+        coverage: Coverage,
         faults: Faults,
         waits: Waits,
     ) -> None:
-        """`epoch` counts the default groups that this process has had."""
-        self.loose_receiver = False  # whether this rank has received a message without a record
-        self._watcher = watcher
-        self._size = size
-        self._epoch = epoch
+        self._shared = shared
+        self._watcher = shared.watcher
         self._journal = journal
-        self._exchange = exchange
+        self._coverage = coverage
         self._faults = faults
         self._waits = waits
 
-    def answer(self, question: dict[str, Any]) -> dict[str, Any]:
-        """The watcher's part in another rank's inquest."""
+    def answer(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        """The guard's part in the watcher's answer. An empty question asks for last words."""
         asked = question.get("guard")
-        if question and asked is None:
-            return {}
         if asked and self._of_this_run(asked) and (fault := unpack_fault(asked.get("fault"))):
             self._adopt(fault)
-        return {"guard": self._account(*((asked["stream"], asked["number"]) if asked else ()))}
+        numbering = f"guard {self._shared.run or self._shared.epoch}"
+        # Before the counts: a rank that is blocked adds no call.
+        wait = self._waits.describe(numbering, self._coverage.has_exact_counts())
+        call = (asked["stream"], asked["number"]) if asked else ("",) if question else ()
+        account = answer["guard"] = self._account(*call)
+        if self._coverage.off:
+            return
+        answer["counts"][numbering] = {
+            name: sys.maxsize if stream.lane.unchecked else stream.count
+            for name, stream in self._journal.streams.copy().items()
+        }
+        if wait and not answer["wait"]:
+            answer["wait"] = wait.pack()
+        if account["finished"] and (asked or not question.get("group") or not answer["last"]):
+            answer["last"] = account["finished"]
 
     def suspect(self, entry: Entry) -> None:
         """Looks into a call whose marks differ. One rank does so for all, if it can."""
-        if self._exchange.run and not self.claim(f"{entry.key}/inquest", 0)[0]:
+        if self._shared.run and not self._shared.take_turn(f"{entry.key}/inquest", 0)[0]:
             give_up = _clock.now() + self._patience_for(entry) + 2 * inquiry.PATIENCE
             while _clock.now() < give_up and not self._is_judged(entry):
                 time.sleep(0.005)
         if self._is_judged(entry):
             return
-        if self._watcher.link.lost and not entry.description.flaw:
-            headline = (
-                f"{title(entry)}: the ranks on the host of rank {self._watcher.rank} disagree"
-            )
-            own = (
-                f"  rank {self._watcher.rank}  {findings.show(record(entry))} at {entry.site.text}"
-            )
-            lines = [
-                own,
-                f"  The others cannot be asked without the store: {self._watcher.link.lost}",
-            ]
-            if entry.stream.kind is not Kind.NEW_GROUPS:
-                self._announce(entry, Verdict(MISMATCH, (), (), message(headline, lines)), ())
-        else:
+        if not self._shared.trouble or entry.description.flaw:
             self.examine(entry)
+        if (trouble := self._shared.trouble) and not self._is_judged(entry):
+            rank = self._watcher.rank
+            headline = f"{title(entry)}: the ranks on the host of rank {rank} disagree"
+            lines = [
+                f"  rank {rank}  {findings.show(record(entry))} at {entry.site.text}",
+                f"  The others cannot be asked without the store: {trouble}",
+            ]
+            if entry.stream.kind is not Kind.NEW_GROUPS and self._coverage.has_exact_counts():
+                self._announce(entry, Verdict(MISMATCH, (), (), message(headline, lines)), ())
 
     def examine(self, entry: Entry, overdue: bool = False, patience: float = 1.0) -> Hearing:
-        """Notes any fault in the call or those just before it. Settles a call that has none."""
-        hearing = self._hear(entry, patience)
+        """Notes any fault in the call or those just before it. Settles a call that has none.
+
+        It is `overdue` once the guard is to raise on its own clock.
+        """
+        hearing = self.hear(entry, patience)
         if self._is_judged(entry) or self._find_disagreement(hearing):
             return hearing
-        absent = hearing.holding_up()
-        if entry.state is State.CUT_OFF and self._watcher.link.lost:
-            lost, watcher = self._watcher.link.lost, self._watcher
-            self._announce(
-                entry, inquiry.report_store_loss(title(entry), watcher, entry.ranks, lost), ()
-            )
-        elif entry.held and entry.stream.kind is Kind.MESSAGES and self._is_loose(hearing, absent):
-            entry.stream.may_hold = False
-        elif absent and (overdue or entry.state is State.CUT_OFF or hearing.gone().keys() & absent):
+        if absent := self._at_fault(hearing, overdue):
             present = (hearing.accounts.keys() & entry.ranks) - {*absent}
-            self._announce(entry, hearing.with_history(hearing.report(absent)), present)
+            verdict = hearing.with_history(hearing.report(absent))
+            self._announce(entry, verdict, present, quiet=self._may_be_expected(hearing, absent))
+        elif entry.state is State.CUT_OFF and (trouble := self._shared.trouble):
+            verdict = report_store_loss(title(entry), self._watcher, entry.ranks, trouble)
+            self._announce(entry, verdict, (), quiet=self._may_be_expected(hearing, verdict.ranks))
         elif not hearing.missing:
             entry.settled = True
-        elif entry.held and len(hearing.blocked()) == len(hearing.missing):
-            # They may be waiting for what follows this call. Those that are here agree on it.
-            if entry.stream.kind is Kind.COLLECTIVES and not deadlocks.is_symmetric(entry):
-                entry.held = False
+        elif entry.held and entry.stream.kind is Kind.MESSAGES and hearing.has_loose_receiver():
+            entry.stream.may_hold = False
+        elif entry.held and self._may_finish_without(hearing):
+            entry.held = False
         return hearing
 
-    def search_for_deadlock(self) -> bool:
-        """Returns whether this rank is stuck, and so could search."""
-        rank, block = self._watcher.rank, self._waits.block()
-        if block is None or self._faults.undelivered:
-            return False
-        found = deadlocks.find(rank, block, self._hear_blocked)
-        entry = self._journal.find(self._journal.streams[block.stream].base + block.number)
-        if found and entry and not self._is_judged(entry):
-            verdict, blocks = found
-            self._faults.log(Fault(verdict, *block.call, False))
-            for call, ranks in group_ranks({r: each.call for r, each in blocks.items()}).items():
-                self._ask(*call, ranks, fault=Fault(verdict, *call, False).pack())
-            self._faults.note(Fault(verdict, *block.call, False), entry.stream, entry)
-        return True
+    def announce_deadlock(self, hearing: Hearing, diagnosis: Diagnosis) -> None:
+        """Of one that is certain, and that this rank is part of."""
+        entry, waits = hearing.entry, diagnosis.deadlock
+        accounts = {rank: hearing.chain[rank].answer["guard"] for rank in waits}
+        verdict = with_history(write_deadlock(diagnosis, hearing.chain), accounts)
+        calls = group_ranks({rank: wait.call[1:] for rank, wait in waits.items()})
+        own = Fault(verdict, entry.stream.name, entry.number, False)
+        verdict = self._propose("deadlock/{}/{}".format(*min(calls)), own).verdict
+        for call, ranks in calls.items():
+            self._ask(*call, ranks, fault=Fault(verdict, *call, False).pack())
+        self._adopt(Fault(verdict, *waits[self._watcher.rank].call[1:], False))
 
     def warn_of_crossing(self, entry: Entry) -> None:
-        hearing, give_up = self._hear(entry), _clock.now() + _STRAGGLERS / 2
+        hearing, give_up = self.hear(entry), _clock.now() + _STRAGGLERS / 2
         while hearing.missing and _clock.now() < give_up:
             time.sleep(0.02)
-            hearing = self._hear(entry)
+            hearing = self.hear(entry)
         before, after = (hearing.records.get(entry.number - back, {}) for back in (1, 0))
-        if text := findings.crossing(entry.stream.where, before, after):
-            _log.warning("commcheck guard: warning: %s", text)
+        if not self._is_judged(entry) and (
+            text := findings.crossing(entry.stream.where, before, after)
+        ):
+            first_rank.warn(self._watcher, f"commcheck guard: warning: {text}")
 
-    def claim(self, duty: str, seen: int) -> tuple[bool, int]:
-        """Whether no other rank has taken a turn since turn `seen`, and the latest turn."""
-        key = f"guard/{self._exchange.run}/{duty}"
+    def hear(self, entry: Entry, patience: float = inquiry.PATIENCE) -> Hearing:
+        call = entry.stream.name, entry.number
+        statuses = self._ask(*call, self._witnesses(entry), patience)
+        accounts = {self._watcher.rank: self._account(*call)}
+        for rank, status in statuses.items():
+            account = status.answer.get("guard")
+            if account and self._of_this_run(account) and self._is_current(status):
+                accounts[rank] = account
+                fault = unpack_fault(account["fault"])
+                if fault and self._concerns(fault, entry):
+                    self._adopt(fault, entry)
+            elif account or not self._is_current(status):
+                statuses[rank] = RankStatus()
+        if not all(status.answer for status in statuses.values()):
+            self._shared.probe()
+        if self._coverage.heed(entry.stream.lane, accounts):
+            entry.settled = True
+        return Hearing(self._shared, entry, statuses, accounts)
 
-        def take_turn(store: Any) -> tuple[bool, int]:
-            if (turn := store.add(key, 0)) != seen:
-                return False, turn
-            turn = store.add(key, 1)
-            return turn == seen + 1, turn
+    def _at_fault(self, hearing: Hearing, overdue: bool) -> list[int]:
+        """The missing ranks whose absence is an error by now."""
+        entry, statuses = hearing.entry, hearing.statuses
+        if entry.state is State.CUT_OFF and not self._shared.trouble:
+            absent = hearing.holding_up()
+        elif entry.state is State.DONE or entry.state is State.IDLE:
+            absent = []
+        else:
+            absent = hearing.departed()
+        if not absent and entry.held and is_symmetric(entry):  # none can have finished it
+            absent = [rank for rank in hearing.missing if statuses[rank].state == DEAD]
+        if not absent and overdue and not self._shared.trouble:
+            absent = hearing.holding_up()
+        if host.is_terminated():  # The whole job may be being cancelled.
+            absent = [
+                r for r in absent if statuses[r].is_gone and statuses[r].farewell != TERMINATED
+            ]
+        return absent
 
-        try:
-            return self._watcher.link.run(take_turn)
-        except StoreLost:
-            return True, seen
+    def _may_finish_without(self, hearing: Hearing) -> bool:
+        """Whether to launch a held call: the missing ranks may be waiting for what follows it."""
+        entry = hearing.entry
+        blocks_anyway = is_symmetric(entry) and entry.stream.lane.backend == "gloo"
+        if entry.stream.kind is not Kind.COLLECTIVES or blocks_anyway:
+            return False
+        return {*hearing.are_waiting(), *hearing.gone} >= {*hearing.missing}
+
+    def _may_be_expected(self, hearing: Hearing, absent: Collection[int]) -> bool:
+        """A thread that listens for messages learns of its peer's end through an error."""
+        calling = threading.current_thread()
+        is_listener = calling is not threading.main_thread() and calling.name != "commcheck"
+        farewells = {hearing.statuses[rank].farewell for rank in absent}
+        return is_listener and farewells <= {"exited", "destroyed its process group"}
 
     def _find_disagreement(self, hearing: Hearing) -> bool:
         stream, rank = hearing.entry.stream, self._watcher.rank
         for number, records in sorted(hearing.records.items()):
             entry = self._journal.find(stream.base + number)
-            if entry is None or entry.fault:
+            if entry is None or entry.fault or is_withdrawn(entry):
                 continue
             if findings.judge(stream.kind, stream.where, {**records, rank: record(entry)}):
                 return self._conclude(entry)
@@ -166,12 +208,12 @@ class Inquest:
         stream = entry.stream
         give_up = _clock.now() + self._patience_for(entry)
         while True:
-            hearing = self._hear(entry)
+            hearing = self.hear(entry)
             records = hearing.records.get(entry.number, {})
-            awaited = set(self._witnesses(entry)) - records.keys() - hearing.gone().keys()
+            awaited = set(self._witnesses(entry)) - records.keys() - hearing.gone
             if self._is_judged(entry):
                 return True
-            if not awaited or _clock.now() > give_up or self._watcher.link.lost:
+            if not awaited or _clock.now() > give_up or self._shared.trouble:
                 break
             time.sleep(0.02)
         verdict = findings.judge(stream.kind, stream.where, records)
@@ -181,57 +223,41 @@ class Inquest:
         return verdict is not None
 
     def _announce(
-        self, entry: Entry, verdict: Verdict, audience: Iterable[int], usable: bool = False
+        self,
+        entry: Entry,
+        verdict: Verdict,
+        audience: Iterable[int],
+        usable: bool = False,
+        quiet: bool = False,
     ) -> None:
-        own = fault = Fault(verdict, entry.stream.name, entry.number, usable)
-        if self._exchange.run:  # the first proposal stands, so that all ranks raise the same
-            key = f"guard/{self._exchange.run}/{entry.key}/fault"
-            with contextlib.suppress(StoreLost):
-                line = self._watcher.link.run(
-                    lambda store: store.propose(key, seal(own.pack(), key))
-                )
-                fault = unpack_fault(unseal(line, key)) or own
-        # The launcher ends the others as soon as one rank raises, so the log comes first.
-        if fault.verdict.message == verdict.message:
-            self._faults.log(fault)
+        own = Fault(verdict, entry.stream.name, entry.number, usable)
+        fault = self._propose(f"{entry.key}/fault", own, quiet)
         self._ask(entry.stream.name, entry.number, audience, fault=fault.pack())
         self._faults.note(fault, entry.stream, entry)
 
-    def _account(self, stream: str | None = None, number: int = 0) -> dict[str, Any]:
-        block = self._waits.block()  # before the counts: a rank that is blocked adds no call
-        latest = self._faults.latest
-        facts = {"block": block, "fault": latest and latest.pack(), "loose": self.loose_receiver}
-        return self._journal.account(stream, number) | facts | self._credentials()
+    def _propose(self, name: str, own: Fault, quiet: bool = False) -> Fault:
+        """The first proposal stands, so that all ranks raise the same. Its author logs it."""
 
-    def _hear(self, entry: Entry, patience: float = inquiry.PATIENCE) -> Hearing:
-        call = entry.stream.name, entry.number
-        sightings = self._ask(*call, self._witnesses(entry), patience)
-        accounts = {self._watcher.rank: self._account(*call)}
-        for rank, sighting in sightings.items():
-            account = sighting.answer.get("guard")
-            if account and self._of_this_run(account) and self._is_current(sighting):
-                accounts[rank] = account
-                fault = unpack_fault(account["fault"])
-                if fault and self._concerns(fault, entry):
-                    self._adopt(fault)
-            elif sighting.answer.get("guard") or not self._is_current(sighting):
-                sightings[rank] = inquiry.Sighting()
-        return Hearing(entry, sightings, accounts)
+        def propose(store: Connection, key: str) -> Any:
+            return unseal(store.propose(key, seal([own.pack(), self._watcher.rank], key)), key)
 
-    def _hear_blocked(self, block: Block) -> dict[int, Witness]:
-        sightings = self._ask(*block.call, block.needs)
-        accounts = {r: each.answer.get("guard") for r, each in sightings.items() if each.answered}
-        if self._watcher.rank in block.needs:
-            accounts[self._watcher.rank] = self._account(*block.call)
-        return {
-            rank: Witness(
-                Block(*each["block"]),
-                each["counts"].get(block.stream, 0) < block.number,
-                each["recent"],
-            )
-            for rank, each in accounts.items()
-            if each and self._of_this_run(each) and each["block"] and not each["loose"]
-        }
+        packed, author = own.pack(), self._watcher.rank
+        if self._shared.run:
+            with contextlib.suppress(StoreLost):
+                packed, author = self._shared.request(name, propose) or (packed, author)
+        fault = unpack_fault(packed) or own
+        # The launcher ends the others as soon as one rank raises, so the log comes first.
+        if author == self._watcher.rank and not quiet:
+            text = self._faults.log(fault)
+            if not self._shared.trouble:
+                first_rank.forward(self._watcher, text, on_stderr=True)
+        return fault
+
+    def _account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
+        latest, streams = self._faults.latest, self._journal.streams.copy()
+        count = {each: stream.count for each, stream in streams.items() if name in (None, each)}
+        facts = {"count": count, "fault": latest and latest.pack(), **self._credentials()}
+        return self._journal.account(name, number) | self._coverage.account() | facts
 
     def _ask(
         self,
@@ -240,18 +266,19 @@ class Inquest:
         ranks: Iterable[int],
         patience: float = inquiry.PATIENCE,
         **news: object,
-    ) -> dict[int, inquiry.Sighting]:
-        asked = {"stream": stream, "number": number, **self._credentials(), **news}
-        question = {"group": "", "closed": "", "guard": asked}
+    ) -> dict[int, RankStatus]:
+        question = {"guard": {"stream": stream, "number": number, **self._credentials(), **news}}
         others = [rank for rank in ranks if rank != self._watcher.rank]
-        met = bool(self._exchange.run)
-        return (
-            inquiry.look_for(self._watcher, others, question, {}, patience, met) if others else {}
+        patience = 0.0 if self._shared.trouble else patience
+        return inquiry.look_for(
+            self._watcher, others, question, {}, patience, bool(self._shared.run)
         )
 
-    def _adopt(self, fault: Fault) -> None:
+    def _adopt(self, fault: Fault, explained: Entry | None = None) -> None:
         if stream := self._journal.streams.get(fault.stream):
             self._faults.note(fault, stream, self._journal.find(stream.base + fault.number))
+        if explained and explained.state is State.CUT_OFF:
+            self._faults.note(fault, explained.stream, explained)
 
     def _concerns(self, fault: Fault, entry: Entry) -> bool:
         """Whether another rank's fault explains this call. That rank may have left over it."""
@@ -262,27 +289,27 @@ class Inquest:
         return fault.stream == entry.stream.name or entry.state is State.CUT_OFF
 
     def _is_judged(self, entry: Entry) -> bool:
-        return bool(entry.fault or entry.stream.calls.fault or self._faults.undelivered)
-
-    def _is_loose(self, hearing: Hearing, absent: list[int]) -> bool:
-        return any(hearing.accounts.get(rank, {}).get("loose") for rank in absent)
+        unchecked = self._coverage.off or entry.stream.lane.unchecked
+        return bool(
+            entry.fault or entry.stream.calls.fault or self._faults.undelivered or unchecked
+        )
 
     def _witnesses(self, entry: Entry) -> Iterable[int]:
-        return range(self._size) if entry.stream.name == "new_group" else entry.ranks
+        return range(self._watcher.world_size) if entry.stream.name == "new_group" else entry.ranks
 
     def _patience_for(self, entry: Entry) -> float:
         return _STRAGGLERS_OF_HELD if entry.held else _STRAGGLERS
 
     def _credentials(self) -> dict[str, Any]:
-        return {"run": self._exchange.run, "epoch": self._epoch}
+        return {"run": self._shared.run, "epoch": self._shared.epoch}
 
-    def _of_this_run(self, credentials: dict[str, Any]) -> bool:
-        if self._exchange.run and credentials["run"]:
-            return bool(credentials["run"] == self._exchange.run)
-        return bool(credentials["epoch"] == self._epoch)
+    def _of_this_run(self, credentials: Mapping[str, Any]) -> bool:
+        if self._shared.run and credentials["run"]:
+            return bool(credentials["run"] == self._shared.run)
+        return bool(credentials["epoch"] == self._shared.epoch)
 
-    def _is_current(self, sighting: inquiry.Sighting) -> bool:
+    def _is_current(self, status: RankStatus) -> bool:
         """Before the ranks have met, another machine's last words may be from an earlier run."""
-        if sighting.answered or self._exchange.run or sighting.who is None:
+        if status.answered or self._shared.run or status.who is None:
             return True
-        return sighting.who.machine == self._watcher.who.machine
+        return status.who.machine == self._watcher.who.machine

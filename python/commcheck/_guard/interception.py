@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from commcheck import _hooks, _torch, _torch_dispatch, _torch_kernels
+from commcheck import _hooks, _log, _torch, _torch_dispatch, _torch_kernels
 from commcheck._agreement.store import GRACE
 from commcheck._agreement.world import current_world
+from commcheck._guard import start_up
 from commcheck._guard.groups import SIMULATED_BACKENDS
 from commcheck._guard.messages import pass_message
-from commcheck._guard.passage import nan_finder, plan
+from commcheck._guard.passage import plan
 from commcheck._guard.rank_guard import RankGuard
 from commcheck._guard.sites import is_users, locate
-from commcheck._torch_dispatch import plain_get_future, plain_wait
+from commcheck._torch_dispatch import plain_get_future, plain_is_completed, plain_wait
 from commcheck._torch_kernels import Launch, Plan, forget_routes
 from commcheck._torch_operators import Dispatched
 
 if TYPE_CHECKING:
-    from torch.distributed import Work
+    from torch.distributed import ProcessGroup, Work
+
+T = TypeVar("T")
 
 _guard: RankGuard | None = None
 _retired: RankGuard | None = None  # still speaks for this rank in the watcher's farewell
@@ -32,56 +34,84 @@ _inherited: list[object] = []  # after a fork; freeing it would close what the p
 _epochs = itertools.count()
 _lock = threading.RLock()
 _started = False
-
-_log = logging.getLogger("commcheck")
+_deferred = False  # whether the default group was not ready when it was set
 
 
 def start() -> None:
     global _started
     with _lock:
         if not _started:
-            _started = True
             _intercept()
+            _started = True
     forget_routes()  # the modes may have changed
-    _follow_default_group()
+    if _torch.default_group() is None:
+        start_up.expect()
+    else:
+        _follow_default_group(late=True)
 
 
 def _intercept() -> None:
     handlers = _torch_kernels.Handlers(_plan, _on_message, is_users)
     if unchecked := _torch_kernels.intercept_collectives(handlers):
-        _log.warning(
-            "commcheck guard: these operators of torch %s are unknown to it and go unchecked: %s",
-            *(torch.__version__, ", ".join(unchecked)),
+        _log.warn(
+            f"commcheck guard: these operators of torch {torch.__version__} are unknown to it and "
+            f"go unchecked: {', '.join(unchecked)}"
         )
-    _torch_dispatch.intercept_work(_wait, _get_future)
+    _torch_dispatch.intercept_work(_wait, _get_future, _is_completed)
+    _torch_dispatch.intercept_errors_of_ddp(_explain_wait)
+    _torch_dispatch.intercept_backend_calls(_on_bypass)
     _torch_dispatch.intercept_new_groups(_on_new_group)
+    _torch_dispatch.intercept_start_up(start_up.meeting, start_up.connecting)
+    _torch_dispatch.follow_coalescing()
     _torch_dispatch.after_default_group_changes(_follow_default_group)
-    _torch_dispatch.when_loss_is_scaled(lambda: setattr(nan_finder, "loss_is_scaled", True))
     _hooks.before_call.append(_on_checked_call)
     _hooks.while_waiting.append(_interrupt_checked_call)
     _hooks.on_question.append(_answer)
     _hooks.before_close.append(_close)
+    _hooks.before_death.append(lambda: _guard is not None and _guard.monitor.before_death())
     _hooks.waking_threads.append(_daemon_threads)
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _follow_default_group() -> None:
-    global _guard, _retired
+def _follow_default_group(late: bool = False) -> None:
+    """It is `late` if the program may have used the group."""
+    try:
+        if (guard := _start_rank_guard(late)) and (default := _torch.default_group()):
+            # Only Gloo's start-up waits for every rank.
+            guard.meet_others("gloo" in _torch.backend_names(default).values())
+    except Exception as error:
+        if _guard is None:
+            _log.warn("commcheck guard: cannot start, and the job runs on without it", error)
+        elif not _guard.coverage.contain(error):
+            raise
+
+
+def _start_rank_guard(late: bool) -> RankGuard | None:
+    global _guard, _retired, _deferred
+    if not _started:  # The hooks that were set before a failure let every call pass.
+        return None
     default = _torch.default_group()
-    simulated = (
-        default is not None
-        and _torch.is_registered(default)
-        and (SIMULATED_BACKENDS.intersection(_torch.backend_names(default).values()))
-    )
-    if simulated or _torch.in_loader_worker():
-        return
+    _deferred = default is not None and not _torch.is_registered(default)  # as by shrink_group
+    if default is not None and not _deferred:
+        backends = _torch.backend_names(default).values()
+        if SIMULATED_BACKENDS.intersection(backends) or _torch.in_loader_worker():
+            return None
+        _torch_dispatch.note_ranks(default)
     world = current_world()  # closes the last one, and so its guard
     with _lock:
         _retired = None
-        if _guard is None and default is not None and world and world.watcher:
-            _guard = RankGuard(world.watcher, default.size(), next(_epochs))
-            # So that this rank can be named even if it is killed at once. No peer is involved.
-            world.watcher.registered.wait(GRACE)
+        if _guard is not None or not (world and world.watcher):
+            return None
+        _guard = RankGuard(world.watcher, next(_epochs), late)
+        # So that this rank can be named even if it is killed at once. No peer is involved.
+        world.watcher.registered.wait(GRACE)
+        return _guard
+
+
+def _active() -> RankGuard | None:
+    if _deferred:
+        _follow_default_group()
+    return None if (guard := _guard) is None or guard.coverage.off else guard
 
 
 def _close() -> None:
@@ -100,27 +130,88 @@ def _after_fork() -> None:
 
 
 def _plan(call: Dispatched) -> Plan | None:
-    return None if (guard := _guard) is None else plan(guard, call, locate(2))
+    if (guard := _active()) is None:
+        return None
+    try:
+        return plan(guard, call, locate(2))
+    except Exception as error:
+        if not guard.coverage.contain(error):
+            raise
+        return None
 
 
 def _on_message(call: Dispatched, launch: Launch) -> None:
-    if (guard := _guard) is None:
+    if (guard := _active()) is None:
         launch()
     else:
-        pass_message(guard, call, launch, locate(2))
+        site = locate(2)
+        _contained(guard, launch, lambda once: pass_message(guard, call, once, site))
 
 
 def _on_new_group(new: _torch_dispatch.NewGroup, create: Callable[[], Any]) -> Any:
-    return create() if (guard := _guard) is None else guard.create_group(new, create, locate(2))
+    if (guard := _active()) is None:
+        return create()
+    site = locate(2)
+    return _contained(guard, create, lambda once: guard.create_group(new, once, site))
+
+
+def _contained(
+    guard: RankGuard, plain: Callable[[], T], checked: Callable[[Callable[[], T]], object]
+) -> T:
+    """`checked` calls `plain`. If the guard fails, the outcome is that of `plain` alone."""
+    results: list[T] = []
+    errors: list[Exception] = []
+
+    def once() -> T:
+        try:
+            results.append(plain())
+        except Exception as error:
+            errors.append(error)
+            raise
+        return results[0]
+
+    try:
+        checked(once)
+    except Exception as error:
+        if error in errors or not guard.coverage.contain(error):
+            raise
+        if errors:
+            raise errors[0] from None
+    finally:
+        errors.clear()  # a cycle would pin the frames
+    return results[0] if results else plain()
+
+
+def _on_bypass(group: ProcessGroup, device: str) -> None:
+    if guard := _active():
+        guard.contained(guard.note_bypass)(group, device)
 
 
 def _wait(work: Work, *limit: Any, **named: Any) -> bool:
     if (guard := _guard) and not (limit or named) and guard.works.finishes_at_once(work):
         return True
     followed = guard.works.followed.get(id(work)) if guard else None
-    if guard is None or followed is None or named.keys() - {"timeout"}:
+    if guard and followed and not named.keys() - {"timeout"}:
+        return guard.wait(followed, *limit, *named.values())
+    try:
         return plain_wait(work, *limit, **named)
-    return guard.wait(followed, *limit, *named.values())
+    except RuntimeError as error:
+        if not (limit or named):  # The program expects a limit of its own to expire.
+            _explain_wait(error)
+        raise
+
+
+def _explain_wait(error: RuntimeError) -> None:
+    if guard := _active():
+        guard.contained(guard.explain_wait)(error)
+
+
+def _is_completed(work: Work) -> bool:
+    if plain_is_completed(work):
+        return True
+    if (guard := _guard) and (followed := guard.works.followed.get(id(work))):
+        guard.works.waits.note_poll(followed.entry)
+    return False
 
 
 def _get_future(work: Work) -> Any:
@@ -137,13 +228,14 @@ def _daemon_threads() -> list[int]:
 
 
 def _on_checked_call(name: str, group: object) -> None:
-    if (guard := _guard) is not None:
-        guard.note_checked_call(name, group, locate(1))
+    if guard := _active():
+        guard.contained(guard.note_checked_call)(name, group, locate(1))
 
 
 def _interrupt_checked_call() -> None:
     if (guard := _guard) is not None and (fault := guard.faults.undelivered):
-        guard.faults.deliver(fault)
+        latest = guard.journal.latest(1)
+        guard.faults.deliver(fault, latest[0] if latest else None)
 
 
 def _answer(question: dict[str, Any], answer: dict[str, Any]) -> None:
@@ -151,4 +243,4 @@ def _answer(question: dict[str, Any], answer: dict[str, Any]) -> None:
         return
     if "leaving" in question:  # the store is about to go
         guard.exchange.close()
-    answer |= guard.inquest.answer(question)
+    guard.answer(question, answer)

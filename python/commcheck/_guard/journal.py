@@ -7,12 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from commcheck import _torch
 from commcheck._guard.descriptions import Description, fingerprint
 from commcheck._guard.sites import Site
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, State
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from commcheck._guard.faults import Fault
 
 _HISTORY = 8192
@@ -47,8 +50,17 @@ class Stream(native.Sequence):
         self.may_hold = True
         self.turn = threading.RLock()  # from a message's numbering to its launch
         self.hurried: set[object] = set()  # calls that want the turn, and must not wait for a peer
-        # The backend's time-out in seconds; None if it may have none.
-        self.timeout: Callable[[], float | None] = lambda: None
+        self.lane = self  # the collectives of the same group and backend, which has the rest
+        self.backend = ""
+        self.group: Callable[[], ProcessGroup | None] = lambda: None
+        self.unchecked = ""  # why the guard has stood down
+        self.bypassed = 0  # calls made on the backend object, which the guard cannot compare
+
+    def timeout(self) -> float | None:
+        """The backend's, in seconds; None if it may have none."""
+        group = self.lane.group()
+        known = group is not None and self.lane.backend in ("gloo", "nccl")
+        return _torch.timeout_of(group, self.lane.backend) if group and known else None
 
     def subject(self, description: Description, site: Site) -> native.Subject:
         hashes = description.essence, description.form, description.balance
@@ -58,6 +70,11 @@ class Stream(native.Sequence):
 
 def title(entry: Entry) -> str:
     return f"{entry.description.fields['call']} (call {entry.number}{entry.stream.where})"
+
+
+def is_withdrawn(entry: Entry) -> bool:
+    """Whether the backend has refused it, and no later call has taken its number yet."""
+    return bool(entry.error) and not entry.launched and entry.number > entry.stream.count
 
 
 def _locate(entry: Entry) -> str:
@@ -94,21 +111,26 @@ class Journal(native.Journal):
     def digests_of(self, calls: Stream) -> Stream:
         if calls.digests is None:
             stream = self.stream(f"{calls.name}/digests", Kind.DIGESTS, calls.ranks, calls.where)
-            stream.calls, calls.digests = calls, stream
+            stream.calls, stream.lane, calls.digests = calls, calls.lane, stream
         return calls.digests
+
+    def withdraw(self, entry: Entry) -> None:
+        """Frees the number of a call that has sent nothing, for the next one."""
+        entry.state, entry.settled = State.DONE, True
+        if entry.stream.count == entry.number:
+            entry.stream.count -= 1
 
     def account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
         """What a peer needs to judge a call; with no `name`, any call once this rank is gone."""
-        streams = [s for s in self.streams.copy().values() if name is None or s.name == name]
-        counts = {stream.name: stream.count for stream in streams}
         if name is None:
             entries = self.latest(_BEQUEATHED)
         else:
-            entries = self.up_to(streams[0], number, _COMPARED) if streams else []
+            stream = self.streams.get(name)
+            entries = self.up_to(stream, number, _COMPARED) if stream else []
         calls = [each for each in self.latest(_BEQUEATHED) if each.stream.calls is each.stream]
         finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
+        finished = [each for each in finished if not each.error]
         return {
-            "counts": counts,
             "records": [record(entry) for entry in entries],
             "recent": [_locate(entry) for entry in calls[-_SHOWN:]],
             "finished": _locate(finished[-1]) if finished else "",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -38,7 +37,7 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
     ends = (group.place, call.peer) if call.call == "send" else (call.peer, group.place)
     stream = group.messages(lane, *ends, call.extra[0])
     if stream is None:
-        guard.inquest.loose_receiver = True
+        guard.coverage.loose_receiver = True
         launch()
         return
     # NCCL's `send` returns before the message has left, and programs rely on that.
@@ -56,7 +55,7 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
         return
     followed = guard.works.follow(work, entry, group.reference, True)
     if digests:
-        followed.then = functools.partial(verify, guard, entry, digests, modes.strict)
+        followed.then = guard.contained(verify, guard, entry, digests, modes.strict)
 
 
 def _receive_from_anybody(
@@ -69,13 +68,13 @@ def _receive_from_anybody(
     lane: Stream,
 ) -> None:
     """It is compared afterwards, once its sender is known."""
-    guard.inquest.loose_receiver = True
+    guard.coverage.loose_receiver = True
     tag = call.extra[0]
     # Receives that overlap may be waited for in another order than their messages came.
     if group.open_receives.setdefault(tag, call) is not call:
         group.lose_order(tag)
     work = launch()
-    if work is None or not lane.name.endswith("/gloo"):
+    if work is None or lane.backend != "gloo":
         group.lose_order(tag)
         return
 
@@ -91,7 +90,7 @@ def _receive_from_anybody(
     unposted = Entry(lane.subject(description, site), 0)
     unposted.settled, unposted.timeout = True, math.inf
     followed = guard.works.follow(work, unposted, group.reference, True)
-    followed.then = compare
+    followed.then = guard.contained(compare)
 
 
 @contextlib.contextmanager

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import logging
 import math
-import os
-import select
 import threading
 import time
 
 from commcheck import _clock, _settings
 from commcheck._agreement import inquiry
 from commcheck._agreement.call import usual_timeout, usual_warn_after
+from commcheck._agreement.diagnosis import Certainty
 from commcheck._guard import tally
 from commcheck._guard.absences import Absences
+from commcheck._guard.census import Census
+from commcheck._guard.coverage import Coverage
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults
+from commcheck._guard.hearing import Hearing
 from commcheck._guard.inquest import Inquest
 from commcheck._guard.journal import Journal, Stream
+from commcheck._guard.shared_state import SharedState
+from commcheck._guard.unblocking import Unblocker
 from commcheck._guard.works import Works
-from commcheck._native import guard as native
+from commcheck._native import host
 from commcheck._native.guard import Entry, State
 
 _TICK = 0.1
@@ -31,8 +33,8 @@ _DIGEST_WAIT = 5.0
 _LINGER = 0.5
 _MOST_CROSSINGS = 100
 _SMALL_GROUP = 8  # in which each rank may ask for itself
-
-_log = logging.getLogger("commcheck")
+_SEARCH_AFTER = 1.0  # a call that has been waited for so long is not merely slow to return
+_LIKELY_AFTER = 5.0
 
 
 class _Watch:
@@ -41,9 +43,12 @@ class _Watch:
         self.since = entry.started  # or the last progress of the slowest rank
         self.next_ask = entry.started + first_ask
         self.slowest: int | None = None
-        self.was_late = False
+        self.stage = (
+            False,
+            False,
+            False,
+        )  # whether it was late, near the backend's time-out, and overdue
         self.deferred = False
-        self.searched: list[object] = []  # the blocks in which no deadlock was found
 
 
 class Suspicions:
@@ -51,7 +56,7 @@ class Suspicions:
 
     def __init__(self) -> None:
         self.queue: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
-        self.reader, self.writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.urgent = threading.Event()
 
     def add(self, key: int, why: str) -> None:
         if why == tally.CROSSED and len(self.queue) > 8:
@@ -59,86 +64,95 @@ class Suspicions:
         if len(self.queue) < 64:
             self.queue.append((key, why))
         if why != tally.CROSSED:
-            self.wake()
-
-    def wake(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self.writer, b".")
-
-    def __del__(self) -> None:
-        os.close(self.reader)
-        os.close(self.writer)
+            self.urgent.set()
 
 
 class Monitor:
     def __init__(
         self,
+        shared: SharedState,
         journal: Journal,
         exchange: Exchange,
         inquest: Inquest,
-        absences: Absences,
+        coverage: Coverage,
         faults: Faults,
         works: Works,
         suspicions: Suspicions,
     ) -> None:
+        self.census = Census(shared)
+        self._shared = shared
         self._journal = journal
         self._exchange = exchange
         self._inquest = inquest
-        self._absences = absences
+        self._coverage = coverage
         self._faults = faults
         self._works = works
         self._suspicions = suspicions
+        self._absences = Absences(shared)
+        self._unblocker = Unblocker(shared.watcher.rank, journal, faults, works)
         self._settings = _settings.read()
         self._watches: dict[Stream, _Watch] = {}
         self._turns: dict[str, int] = {}
         self._crossings: set[tuple[int, ...]] = set()
         self._stopping = False
-        native.delay_death(suspicions.writer)
         self._thread = threading.Thread(target=self._run, name="commcheck", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Checks what is still open, before this rank's records go out of reach."""
         self._stopping = True
-        self._suspicions.wake()
+        self._suspicions.urgent.set()
         if self._thread is not threading.current_thread():
             self._thread.join(10.0)
-        try:
-            if self._journal.latest(1) and not self._faults.latest:
-                self._exchange.met.wait(_LINGER)
+        if not self._coverage.off:
             self._check_open_calls(_LINGER + self._exchange.interval)
-            self._works.abandon()
-            self._faults.close()
-        finally:
-            native.delay_death(-1)
+            self.census.tick(closing=True)
+        self._coverage.speak()
+        self._works.abandon()
+        self._faults.close()
+
+    def before_death(self) -> bool:
+        """Returns whether there is a fault, which is then logged."""
+        self._works.review()
+        for entry in [*(watch.entry for watch in self._watches.copy().values()), *self._latest()]:
+            if self._is_open(entry) and not self._faults.lasting:
+                self._inquest.examine(entry, patience=inquiry.PATIENCE / 2)
+        for each in self._faults.lasting:
+            if not each.raised:
+                self._faults.log(each.fault)
+        return bool(self._faults.lasting)
 
     def _run(self) -> None:
-        reader = self._suspicions.reader
-        poller = select.poll()
-        poller.register(reader, select.POLLIN)
         while not self._stopping:
-            dying = bool(poller.poll(_TICK * 1000)) and b"!" in os.read(reader, 4096)
+            self._suspicions.urgent.wait(_TICK)
+            self._suspicions.urgent.clear()
             try:
-                if dying:
-                    self._check_open_calls(0.0)
-                    self._faults.close()
-                elif not self._stopping:
+                if not (self._stopping or host.is_terminated()):
                     self._tick()
-            except Exception:
-                _log.exception("commcheck guard: a check has failed, and is skipped")
-                for watch in self._watches.values():
-                    watch.entry.settled = True
-            if dying:
-                native.let_die()
+            except Exception as error:
+                self._coverage.contain(error)
 
     def _tick(self) -> None:
+        self._coverage.speak()
+        self._works.review()
+        if self._faults.lasting:
+            self._works.abandon()
+            self._unblocker.tick()
+        if self._coverage.off:
+            return
+        self.census.tick()
+        if not self._shared.run and any(map(_has_passed, self._journal.latest(2))):
+            self._coverage.ran_ahead = True
         self._follow_suspicions()
         self._update_watches()
         for watch in list(self._watches.values()):
             self._follow_up(watch)
-        if self._faults.latest:
-            self._works.abandon()
-            self._faults.enforce(self._works.interrupt)
+        self._follow_up_stall()
+
+    def _latest(self) -> list[Entry]:
+        """The last call of each sequence that was used of late."""
+        recent = [*self._journal.latest(8), *self._journal.fresh()]
+        return list({entry.stream: entry for entry in recent}.values())
 
     def _check_open_calls(self, linger: float) -> None:
         exchange = self._exchange
@@ -146,6 +160,7 @@ class Monitor:
         give_up = _clock.now() + (linger if exchange.spans_hosts() else 0.0)
         while True:
             self._follow_suspicions()
+            self._works.review()
             self._update_watches()
             done = not self._watches and exchange.tally.is_idle()
             if done or self._faults.undelivered or _clock.now() >= give_up:
@@ -170,65 +185,99 @@ class Monitor:
     def _is_open(self, entry: Entry) -> bool:
         if entry.settled or entry.state is State.IDLE or entry.stream.calls.fault:
             return False
+        if entry.stream.lane.unchecked:
+            return False
         return bool(entry.error) or not self._exchange.agreed(entry)
 
     def _update_watches(self) -> None:
         """One call of each sequence is watched at a time: later ones cannot finish before it."""
-        self._works.review()
         watches = self._watches = {s: w for s, w in self._watches.items() if self._is_open(w.entry)}
         first_ask = _FIRST_ASK + (self._exchange.interval if self._exchange.spans_hosts() else 0)
         for entry in self._journal.take_fresh(list(watches)):
             if self._is_open(entry):
                 watches[entry.stream] = _Watch(entry, first_ask)
+        self._works.waits.unconfirmed = [watch.entry for watch in watches.values()]
 
     def _follow_up(self, watch: _Watch) -> None:
         entry, now = watch.entry, _clock.now()
-        waited = now - watch.since
-        if now < watch.next_ask and waited < _FIRST_ASK and entry.state is not State.CUT_OFF:
+        waited, failed = now - watch.since, entry.state is State.CUT_OFF
+        if now < watch.next_ask and waited < _FIRST_ASK and not failed:
             return
         limit = entry.timeout or entry.stream.timeout() or math.inf
-        deadline = usual_timeout(limit)
+        # The guard raises on its own clock only if asked to, or where it keeps the backend waiting.
+        deadline = limit if entry.held else math.inf
         if self._settings.timeout and not math.isinf(entry.timeout or 0):
             deadline = min(deadline, self._settings.timeout)
-        overdue = waited >= deadline or entry.state is State.CUT_OFF
-        late = waited >= (self._settings.warn_after or usual_warn_after(deadline))
-        newly_late = late and not watch.was_late
-        if not (newly_late or now >= watch.next_ask or (overdue and not watch.deferred)):
+        late = waited >= self._warn_after(min(usual_timeout(limit), deadline))
+        final = now - entry.started >= usual_timeout(limit) and deadline > limit
+        overdue = waited >= deadline or failed
+        stage = late, final, overdue
+        if stage == watch.stage and now < watch.next_ask:
             return
-        watch.was_late |= late
+        watch.stage = stage
         watch.next_ask = now + min(max(waited / 2, _FIRST_ASK), _LONGEST_PAUSE)
         # One rank asks for all. If that brings no verdict by the deadline, each asks for itself.
-        if not (overdue and watch.deferred) and not self._takes_turn(entry, late):
+        if not (overdue and watch.deferred) and not self._takes_turn(entry, late or final):
             if overdue:
                 watch.deferred, watch.next_ask = True, now + inquiry.REPORT_WAIT
             return
-        watch.deferred = overdue
-        patience = min(inquiry.PATIENCE, max(limit - waited, 0.3)) if overdue else inquiry.PATIENCE
+        patience = min(inquiry.PATIENCE, max(limit - waited, 0.3)) if final else inquiry.PATIENCE
         hearing = self._inquest.examine(entry, overdue, patience)
-        blocked = hearing.blocked()
-        if blocked and blocked != watch.searched and self._inquest.search_for_deadlock():
-            watch.searched = blocked
-        slowest = min(hearing.counts.get(rank, 0) for rank in entry.ranks)
-        if (
-            watch.slowest is not None
-            and slowest > watch.slowest
-            and len(entry.ranks) == len(hearing.counts)
-        ):
-            watch.since, late = now, False
+        if self._is_open(entry) and waited >= _SEARCH_AFTER and hearing.are_waiting():
+            self._search_for_deadlock(hearing)
         if len(entry.ranks) == len(hearing.counts):
+            slowest = min(hearing.counts.get(rank, 0) for rank in entry.ranks)
+            if watch.slowest is not None and slowest > watch.slowest:
+                watch.since, late = now, False
             watch.slowest = slowest
         if self._is_open(entry):
-            if late and not overdue:
-                self._absences.warn_of_lateness(hearing)
-            self._absences.warn_of_silence(hearing, late or overdue)
-        if overdue or (entry.state is State.DONE and not (entry.held and waited < _DIGEST_WAIT)):
+            self._absences.warn_of_lost_store()
+            if (late or final) and not failed:
+                self._absences.warn_of_lateness(hearing, final)
+            self._absences.warn_of_silence(hearing, late or final)
+        # Where the end of a call is unseen and nobody is known to be absent, none will ever be.
+        unknowable = (final or overdue) and entry.state is State.UNSEEN and not hearing.holding_up()
+        done = entry.state is State.DONE and not (entry.held and waited < _DIGEST_WAIT)
+        if failed or unknowable or done or (overdue and entry.held):
             entry.settled = True
 
+    def _search_for_deadlock(self, hearing: Hearing) -> None:
+        diagnosis = hearing.diagnose()
+        if self._shared.watcher.rank not in diagnosis.deadlock:
+            return
+        shortest = min(wait.seconds for wait in diagnosis.deadlock.values())
+        if diagnosis.certainty is Certainty.CERTAIN:
+            self._inquest.announce_deadlock(hearing, diagnosis)
+        elif diagnosis.certainty is Certainty.BLOCKED and shortest >= _LIKELY_AFTER:
+            self._absences.warn_of_deadlock(hearing, diagnosis)
+
+    def _follow_up_stall(self) -> None:
+        """No watch covers a call that all ranks have made, or a message that nobody waits for."""
+        waits = self._works.waits
+        polled = None if waits.current else waits.polled()
+        if (waiting := polled or waits.blocked()) is None:
+            return
+        entry, seconds = waiting.entry, _clock.now() - waiting.since
+        if seconds < _FIRST_ASK or not entry.number or entry.stream.calls.fault:
+            return
+        if entry.stream in self._watches or entry.stream.lane.unchecked or self._shared.trouble:
+            return
+        late = seconds >= self._warn_after(usual_timeout(entry.stream.timeout() or math.inf))
+        if late and self._absences.is_to_report_stall(entry):
+            self._absences.warn_of_stall(self._inquest.hear(entry), seconds, bool(polled))
+
+    def _warn_after(self, deadline: float) -> float:
+        return self._settings.warn_after or usual_warn_after(deadline)
+
     def _takes_turn(self, entry: Entry, late: bool) -> bool:
-        if not self._exchange.run or len(entry.ranks) <= _SMALL_GROUP:
+        if not self._shared.run or len(entry.ranks) <= _SMALL_GROUP:
             return True
         # A rank that is done with the call, or has only just come, would not warn for the others.
         may_warn = late and entry.state is not State.DONE
         duty = f"{entry.stream.base}/{'late-turn' if may_warn else 'turn'}"
-        won, self._turns[duty] = self._inquest.claim(duty, self._turns.get(duty, 0))
+        won, self._turns[duty] = self._shared.take_turn(duty, self._turns.get(duty, 0))
         return won
+
+
+def _has_passed(entry: Entry) -> bool:
+    return entry.launched and entry.state in (State.DONE, State.UNSEEN)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +16,12 @@ from commcheck._guard.payloads import Digests
 from commcheck._guard.rank_guard import RankGuard
 from commcheck._guard.sites import Site
 from commcheck._native.guard import Entry, Followed, Route, Sight, State
-from commcheck._torch_dispatch import plain_get_future, plain_wait, wait_after_backward
+from commcheck._torch_dispatch import (
+    is_capturing,
+    plain_get_future,
+    plain_wait,
+    wait_after_backward,
+)
 from commcheck._torch_kernels import Plan
 from commcheck._torch_operators import Dispatched
 
@@ -43,6 +48,10 @@ def examine(guard: RankGuard, call: Dispatched) -> Sighted | None:
     if group is None or device == "meta":
         return None
     lane, reader = group.lane(device)
+    if device == "cuda" and is_capturing():
+        guard.coverage.stand_down(lane, "a CUDA graph is being recorded, and replays are not seen")
+    if lane.unchecked or _is_refused(call, len(group.ranks)):
+        return None
     specs = _specs(inputs)
     description = describe(
         *(name, reader, group.ranks, group.place, peer, reduction, specs),
@@ -61,11 +70,13 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> Plan | None:
     if modes.data:
         readable = payloads.is_readable(call)
         if call.reduction is not None and readable:
-            description = nan_finder.inspect(call, description, site, guard.rank)
+            nan_finder.inspect(call, site, guard.rank)
         if payloads.has_digests(call):
-            seen = readable and (call.synchronous or on_gloo)
+            # The process does not wait for a daemon's call, whose callback would then abort it.
+            awaited = on_gloo and not threading.current_thread().daemon
+            seen = readable and (call.synchronous or awaited)
             digests = Digests(call, group.ranks, group.place, seen)
-            then = functools.partial(_verify_when_done, guard, call, digests)
+            then = guard.contained(_verify_when_done, guard, call, digests)
     guard.faults.check(stream)
     # DDP waits for its calls in C++, where no error could reach it.
     awaited_in_cpp = site.from_autograd and call.call == "all_reduce"
@@ -78,13 +89,31 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> Plan | None:
         sight=_sight(call.call, on_gloo),
         timeout=_timeout(call),
         plain=not (hold or description.flaw),
-        compare=functools.partial(guard.compare, hold=hold),
-        react=guard.react,
-        explain=guard.explain,
+        compare=guard.contained(guard.hold if hold else guard.compare),
+        react=guard.contained(guard.react),
+        explain=guard.contained(guard.explain),
         on_followed=wait_after_backward if awaited_in_cpp else None,
         then=then,
     )
-    return Plan(route, repeatable=not (modes.data or guard.faults.latest))
+    return Plan(route, repeatable=not (modes.data or guard.faults.undelivered))
+
+
+def _is_refused(call: Dispatched, size: int) -> bool:
+    """Whether the backend is sure to raise before it sends anything. The program may go on."""
+    name, inputs, outputs = call.call, call.inputs, call.outputs
+    if name == "all_to_all":
+        return len(inputs) != size or len(outputs) != size
+    if name == "all_to_all_single":
+        return any(
+            len(splits) != size or sum(splits) != len(tensor) if splits else len(tensor) % size
+            for tensor, splits in zip([*inputs, *outputs], call.extra, strict=True)
+            if tensor.dim()
+        )
+    parts, own = (outputs, inputs) if "gather" in name else (inputs, outputs)
+    if name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        return parts[0].numel() != own[0].numel() * size
+    listed = name in ("all_gather", "reduce_scatter") or (name in ("gather", "scatter") and parts)
+    return bool(listed) and len(own) == 1 and len(parts) != size
 
 
 def _sight(name: str, on_gloo: bool) -> Sight:
@@ -131,16 +160,19 @@ def _verify_when_done(
     if not digests.readable:
         verify(guard, entry, digests, hold=False)
     elif followed is None or work is None:
-        if work is not None:
-            plain_wait(work)
+        try:
+            if work is not None:
+                plain_wait(work)
+        except RuntimeError:
+            return  # the program's own wait raises it again
         verify(guard, entry, digests, modes.strict)
     elif call.synchronous:
-        followed.then = functools.partial(verify, guard, entry, digests, modes.strict)
+        followed.then = guard.contained(verify, guard, entry, digests, modes.strict)
     else:
         # Gloo runs callbacks before it wakes `Work.wait`, but after it wakes the future's waiters.
         def on_gloo_thread(future: Any) -> Any:
             result = future.value()
-            verify(guard, entry, digests, hold=False, may_wait=False)
+            guard.contained(verify, guard, entry, digests, False, False)()
             return result
 
         followed.future = plain_get_future(work).then(on_gloo_thread)
@@ -156,6 +188,6 @@ def verify(
         stream.subject(digests.describe(), entry.site), entry.number, State.DONE
     )
     if may_wait:
-        guard.compare(result, hold)
+        (guard.hold if hold else guard.compare)(result)
     else:
         guard.compare_later(result)

@@ -1,47 +1,35 @@
 """`--data`: NaN in what is reduced, and digests of what is sent and of what arrives."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 
+from commcheck import _log
 from commcheck._checksum import checksum
 from commcheck._guard import descriptions
 from commcheck._guard.descriptions import EVERYBODY, Description, fingerprint
-from commcheck._guard.modes import modes
 from commcheck._guard.sites import Site
-from commcheck._torch_dispatch import unobserved
+from commcheck._torch_dispatch import is_coalescing, unobserved
 from commcheck._torch_operators import Dispatched
 
 _MOST_WARNINGS = 100
 
-_log = logging.getLogger("commcheck")
-
 
 class NanFinder:
     def __init__(self) -> None:
-        self.loss_is_scaled = False
         self.infected = False  # whether the last reduction has given this rank another's NaN
         self._warned: set[str] = set()
 
-    def inspect(
-        self, call: Dispatched, description: Description, site: Site, rank: int
-    ) -> Description:
-        if not (text := find_nan(call.inputs)):
-            return description
-        if modes.strict and not self.loss_is_scaled:
-            return descriptions.with_flaw(description, "nan", text, rank)
-        if (
-            not self.infected
-            and site.text not in self._warned
-            and len(self._warned) < _MOST_WARNINGS
-        ):
+    def inspect(self, call: Dispatched, site: Site, rank: int) -> None:
+        """Only a warning: correct programs reduce NaN, and skip such a step."""
+        if self.infected or site.text in self._warned or len(self._warned) >= _MOST_WARNINGS:
+            return
+        if text := find_nan(call.inputs):
             self._warned.add(site.text)
-            _log.warning(
-                "commcheck guard: warning: rank %d feeds NaN into %s at %s: it has %s",
-                *(rank, call.call, site.text, text),
+            _log.warn(
+                f"commcheck guard: warning: rank {rank} feeds NaN into {call.call} at {site.text}: "
+                f"it has {text}"
             )
-        return description
 
 
 def find_nan(tensors: Sequence[torch.Tensor]) -> str:
@@ -60,9 +48,9 @@ def find_nan(tensors: Sequence[torch.Tensor]) -> str:
 
 
 def is_readable(call: Dispatched) -> bool:
-    """Values cannot be read while a CUDA graph is being recorded."""
+    """A call that is being coalesced has not run when it returns."""
     tensor = (call.inputs or call.outputs)[0]
-    return tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
+    return (tensor.is_cpu or tensor.is_cuda) and not is_coalescing(call.group)
 
 
 def has_digests(call: Dispatched) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import logging
+import functools
 import math
+import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck import _torch
-from commcheck._errors import CommCheckError
+from commcheck import _clock, _settings, _torch
+from commcheck._agreement.call import usual_warn_after
+from commcheck._agreement.world import sessions
+from commcheck._errors import CommCheckError, MissingRankError
 from commcheck._guard import descriptions, tally
-from commcheck._guard.absences import Absences
+from commcheck._guard.coverage import Coverage
 from commcheck._guard.descriptions import Description
 from commcheck._guard.exchange import Exchange
 from commcheck._guard.faults import Faults, cover_forked_exit
@@ -19,8 +22,10 @@ from commcheck._guard.groups import SIMULATED_BACKENDS, Group
 from commcheck._guard.inquest import Inquest
 from commcheck._guard.journal import Journal, Kind, Stream
 from commcheck._guard.monitor import Monitor, Suspicions
+from commcheck._guard.shared_state import SharedState
 from commcheck._guard.sites import Site
-from commcheck._guard.works import Works, note_error
+from commcheck._guard.works import Works, is_cut_off
+from commcheck._native import host
 from commcheck._native.guard import Entry, Followed, State
 from commcheck._torch_dispatch import NewGroup
 from commcheck._torch_kernels import forget_routes
@@ -30,38 +35,56 @@ if TYPE_CHECKING:
 
     from commcheck._agreement.watcher import Watcher
 
-# Strict mode waits this long for ranks that may have no guard.
-_GREETING_WAIT = 5.0
-
-_log = logging.getLogger("commcheck")
+_GREETING_WAIT = 4.0  # for ranks that may have no guard
 
 
 class RankGuard:
-    def __init__(self, watcher: Watcher, size: int, epoch: int) -> None:
+    def __init__(self, watcher: Watcher, epoch: int, started_late: bool) -> None:
         self.rank = watcher.rank
         self.groups: dict[int, Group] = {}  # by the id of the process group
         self.journal = Journal()
         self.faults = Faults(watcher.rank)
         self.works = Works(self.journal, watcher.rank)
         suspicions = self._suspicions = Suspicions()
-        self.exchange = Exchange(watcher, size, suspicions.add)
-        self.inquest = Inquest(
-            watcher, size, epoch, self.journal, self.exchange, self.faults, self.works.waits
+        self.exchange = Exchange(watcher, watcher.world_size, suspicions.add)
+        shared = self._shared = SharedState(watcher, self.exchange, epoch)
+        self.coverage = Coverage(self.journal, shared, started_late)
+        self.inquest = Inquest(shared, self.journal, self.coverage, self.faults, self.works.waits)
+        self.monitor = Monitor(
+            *(shared, self.journal, self.exchange, self.inquest),
+            *(self.coverage, self.faults, self.works, suspicions),
         )
-        absences = Absences(watcher, self.exchange)
-        self._monitor = Monitor(
-            self.journal, self.exchange, self.inquest, absences, self.faults, self.works, suspicions
-        )
-        self._link = watcher.link
-        self._size = size
-        self._greeting_wait = _GREETING_WAIT
+        self._size = watcher.world_size
         cover_forked_exit()
 
+    def meet_others(self, all_have_arrived: bool) -> None:
+        """So that the first call is checked like any other. The guards may also meet later."""
+        give_up = _clock.now() + _GREETING_WAIT
+        while not self.exchange.met.wait(0.05) and _clock.now() < give_up:
+            pass
+        warn_after = _settings.read().warn_after or usual_warn_after(math.inf)
+        self.monitor.census.due = _clock.now() + (0 if all_have_arrived else warn_after)
+        if self.exchange.run:
+            self.monitor.census.tick()
+
     def close(self) -> None:
-        self._monitor.close()
+        self.contained(self.monitor.close)()
+        self.contained(self.works.close)()
         self.exchange.close()
-        self.works.followed.clear()
         self.groups.clear()
+
+    def contained(self, step: Callable[..., None], *first: Any) -> Callable[..., None]:
+        """`step`, but a failure of the guard's own makes it stand down instead of raising."""
+        return functools.partial(_contain, self.coverage, step, *first)
+
+    def answer(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        for key, group in self.groups.copy().items():
+            # A rank that was late for that call may never make it.
+            if (session := sessions.get(key)) and isinstance(session.broken, MissingRankError):
+                lane, _ = group.lane("cpu")
+                if not lane.fault:
+                    lane.unchecked = "a checked call on it has failed"
+        self.inquest.answer(question, answer)
 
     def open(self, process_group: ProcessGroup) -> Group | None:
         """None for a group that has nothing to compare."""
@@ -79,16 +102,28 @@ class RankGuard:
         """Gives a call its place in the order. Raises if it is known to be at fault."""
         self.faults.check(stream)
         entry = self.journal.add(stream.subject(description, site), 0, state)
-        self.compare(entry, hold)
+        (self.hold if hold else self.compare)(entry)
         return entry
 
-    def compare(self, entry: Entry, hold: bool) -> None:
-        if hold:
-            entry.held = True
+    def compare(self, entry: Entry) -> None:
         if self.exchange.post(entry) or entry.description.flaw:
             self._investigate(entry)
-        if hold:
-            self._hold(entry)
+
+    def hold(self, entry: Entry) -> None:
+        """Compares a call and waits until it is agreed. The monitor finds out why it is not."""
+        entry.held = True
+        try:
+            self.compare(entry)
+            with self.works.waits.awaiting(entry):
+                while self._may_hold(entry) and not self.exchange.agreed(entry, 0.02):
+                    self.check(entry)
+            self.check(entry)
+        except BaseException as error:  # such as Ctrl-C, after which the program may try again
+            if entry.state is State.PENDING and not isinstance(error, CommCheckError):
+                self.journal.withdraw(entry)
+            raise
+        finally:
+            entry.held = False
 
     def react(self, entry: Entry, findings: int) -> None:
         if self.exchange.react(entry, findings):
@@ -99,27 +134,48 @@ class RankGuard:
         if self.exchange.post(entry):
             self._suspicions.add(entry.key, tally.DIFFERS)
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: Entry, cause: Exception | None = None) -> None:
         if self.faults.latest:
             self.works.abandon()
-            self.faults.check(entry.stream, entry)
+            self.faults.check(entry.stream, entry, cause)
 
     def wait(self, followed: Followed, *limit: Any) -> bool:
         try:
             return self.works.wait(followed, self.check, *limit)
         except RuntimeError as error:
             if followed.entry.error and not isinstance(error, CommCheckError):
-                self.explain(followed.entry, error)
+                self.contained(self.explain)(followed.entry, error)
             raise
 
     def explain(self, entry: Entry, error: Exception) -> None:
         """Raises in place of a backend's error, if another rank is the cause."""
-        note_error(entry, error, self.journal)
-        if entry.state is State.CUT_OFF:
-            if not entry.fault:
-                self.inquest.examine(entry)
-            entry.settled = True
+        self.works.note_error(entry, error)
+        if entry.state is not State.CUT_OFF:
+            counted = entry.stream.kind in (Kind.COLLECTIVES, Kind.MESSAGES)
+            if counted and not entry.launched and entry.timeout != math.inf:
+                self.journal.withdraw(entry)
+            return
+        known = entry.fault or entry.stream.calls.fault
+        if not known:
+            self.inquest.examine(entry)
+        entry.settled = True
+        if host.is_terminated() and not self.faults.lasting:
+            time.sleep(host.LONGEST_DELAY)  # Without the guard, the signal would have ended it.
+        if known:
             self.check(entry)
+        elif type(error) is RuntimeError:  # The program may be catching a class of torch's.
+            self.check(entry, error)
+
+    def explain_wait(self, error: RuntimeError) -> None:
+        """For an error from a wait whose work the guard has not followed, or has not seen."""
+        if isinstance(error, CommCheckError) or not is_cut_off(error):
+            return
+        self.works.review()
+        calls = [each for each in self.journal.latest(32) if each.stream.calls is each.stream]
+        failed = [each for each in calls if each.state is State.CUT_OFF]
+        unseen = [each for each in calls[-1:] if each.state is State.UNSEEN]
+        if entries := unseen or failed[-1:]:
+            self.explain(entries[0], error)
 
     def create_group(self, new: NewGroup, create: Callable[[], Any], site: Site) -> Any:
         # Most groups are named by a count that all ranks keep, and the others by their members.
@@ -132,7 +188,7 @@ class RankGuard:
         entry.timeout = new.timeout
         has_peers = self.rank in new.ranks and len(new.ranks) > 1
         entry.settled = not has_peers
-        self.compare(entry, hold=False)
+        self.compare(entry)
         if counted:
             self._claim_name(entry, has_peers and new.on_gloo)
         try:
@@ -149,11 +205,17 @@ class RankGuard:
         process_group = _torch.default_group() if process_group is None else process_group
         if group := self.groups.get(id(process_group)) or self.open(process_group):
             stream, _ = group.lane("cpu")
+            if stream.unchecked:
+                return
             self.faults.check(stream)
             subject = stream.subject(descriptions.name_only(name, "a checked call"), site)
             entry = self.journal.add(subject, 0, State.DONE)
             entry.timeout = math.inf
-            self.compare(entry, hold=False)
+            self.compare(entry)
+
+    def note_bypass(self, process_group: ProcessGroup, device: str) -> None:
+        if group := self.groups.get(id(process_group)) or self.open(process_group):
+            group.lane(device)[0].bypassed += 1
 
     def _claim_name(self, creation: Entry, connects: bool) -> None:
         """Two groups of one name may each agree within, but Gloo mixes their members up."""
@@ -163,38 +225,26 @@ class RankGuard:
             descriptions.claim_to_name(creation.ranks, connects), creation.site
         )
         entry = self.journal.add(subject, creation.number, State.IDLE)
-        self.compare(entry, hold=False)
+        self.compare(entry)
 
     def _investigate(self, entry: Entry) -> None:
         self.inquest.suspect(entry)
         self.check(entry)
 
-    def _hold(self, entry: Entry) -> None:
-        """The monitor finds out why a call is not agreed, and keeps its deadline."""
-        stream = entry.stream
-        try:
-            with self.works.waits.awaiting(entry):
-                while entry.held and stream.may_hold and not stream.hurried:
-                    if not self.exchange.can_agree(entry) or self.exchange.agreed(entry, 0.02):
-                        break
-                    if entry.settled or self._link.lost or not self._expects_guards():
-                        break
-                    self.check(entry)
-            self.check(entry)
-        finally:
-            entry.held = False
+    def _may_hold(self, entry: Entry) -> bool:
+        stream, shared = entry.stream, self._shared
+        if not (entry.held and stream.may_hold) or stream.hurried or entry.settled:
+            return False
+        unchecked = self.coverage.off or stream.lane.unchecked or shared.trouble
+        return bool(shared.run) and not unchecked and self.exchange.can_agree(entry)
 
-    def _expects_guards(self) -> bool:
-        if self.exchange.run:
-            return True
-        if self._greeting_wait > 0:
-            self._greeting_wait -= 0.02
-            if self._greeting_wait <= 0:
-                _log.warning(
-                    "commcheck guard: rank %d is not strict until every rank has started the guard",
-                    self.rank,
-                )
-        return self._greeting_wait > 0
+
+def _contain(coverage: Coverage, step: Callable[..., None], *arguments: Any) -> None:
+    try:
+        step(*arguments)
+    except Exception as error:
+        if not coverage.contain(error):
+            raise
 
 
 def _drop_group(groups: dict[int, Group], key: int) -> None:

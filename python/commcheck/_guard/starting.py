@@ -13,12 +13,13 @@ _failed = False
 def guard(*, strict: bool = False, data: bool = False) -> None:
     """Checks every collective of this process from now on, whoever makes it.
 
-    Call it on every rank at the same point, before or after `init_process_group`. It never waits
-    for another rank. A later call can turn a mode on, but not off.
+    Call it on every rank at the same point, before or after `init_process_group`. The guards meet
+    in the later of the two calls, and wait at most 4 s for a rank that has none. A later call can
+    turn a mode on, but not off.
 
     Args:
         strict: Waits until all ranks agree before each synchronous call.
-        data: Also checks payloads: NaN fed into a reduction, and bytes changed on the way.
+        data: Also checks payloads: raises for bytes changed on the way, and warns of NaN.
     """
     _settings.read()  # a bad setting is refused here, not on another thread
     modes.strict |= bool(strict)

@@ -11,11 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 from commcheck import _clock
-from commcheck._guard.deadlocks import Waits
 from commcheck._guard.journal import Journal, Kind
+from commcheck._guard.waits import Waits
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch_dispatch import break_connections, plain_wait
+from commcheck._torch_dispatch import break_connections, plain_is_completed, plain_wait
 from commcheck._wording import name_exception
 
 _SLICE = timedelta(seconds=0.1)
@@ -27,7 +27,7 @@ _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken 
 class Works(native.Works):
     def __init__(self, journal: Journal, rank: int) -> None:
         super().__init__(plain_wait, _SLICE)
-        self.waits = Waits(rank, self.followed)
+        self.waits = Waits(rank, journal, self.followed)
         self._journal = journal
 
     def wait(self, followed: Followed, check: Callable[[Entry], None], *limit: Any) -> bool:
@@ -41,6 +41,8 @@ class Works(native.Works):
             entry.state = State.PENDING
         with contextlib.nullcontext() if limit else self.waits.awaiting(entry):
             finished = self._wait_in_slices(followed, check, limit)
+        if entry.fault:  # the call has finished, but its result is wrong
+            check(entry)
         entry.state = State.DONE
         if self.followed.pop(id(followed.work), None) and followed.then:
             followed.then()
@@ -52,31 +54,51 @@ class Works(native.Works):
             if followed.opaque:
                 if _is_dropped(followed):
                     self.followed.pop(key, None)
-            elif followed.work.is_completed():
+            elif plain_is_completed(followed.work):
                 try:
                     plain_wait(followed.work)
                     followed.entry.state = State.DONE
                 except RuntimeError as error:
-                    note_error(followed.entry, error, self._journal)
+                    self.note_error(followed.entry, error)
                 if _is_dropped(followed) or not (followed.then or followed.entry.error):
                     self.followed.pop(key, None)
 
     def abandon(self) -> None:
         """Gloo's destructor waits for a stuck work, so after a fault its group is never freed."""
-        for followed in self.followed.copy().values():
-            stuck = not followed.opaque and not followed.work.is_completed()
-            faulty = followed.entry.fault or followed.entry.stream.fault
-            if stuck and faulty and not followed.abandoned:
+        for followed in self._stuck():
+            if not followed.abandoned:
                 followed.abandoned = True  # it stays followed, so that a later wait gets the fault
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((followed.work, followed.group())))
 
-    def interrupt(self) -> None:
-        """Ends a wait of the main thread that cannot be sliced, at the price of its group."""
-        if current := self.waits.current:
-            for followed in self.followed.copy().values():
-                awaited = followed.opaque and followed.entry.key == current[0].key
-                if awaited and (group := followed.group()) is not None:
-                    break_connections(group)
+    def close(self) -> None:
+        """Lets the guard's callbacks run. One that ran as the interpreter ends would abort it."""
+        for followed in self._stuck():
+            if followed.future is not None and (group := followed.group()) is not None:
+                break_connections(group)
+        for followed in self.followed.copy().values():
+            if followed.future is not None:
+                with contextlib.suppress(RuntimeError):  # Gloo's destructor would wait as long
+                    plain_wait(followed.work)
+        self.followed.clear()
+
+    def _stuck(self) -> list[Followed]:
+        return [
+            each
+            for each in self.followed.copy().values()
+            if (each.entry.fault or each.entry.stream.fault)
+            and not (each.opaque or plain_is_completed(each.work))
+        ]
+
+    def note_error(self, entry: Entry, error: Exception) -> None:
+        if entry.error:
+            return
+        entry.error = name_exception(error)
+        expected = entry.timeout == float("inf")
+        entry.state = State.CUT_OFF if is_cut_off(error) and not expected else State.DONE
+        entry.settled = entry.fault is not None or (expected and entry.stream.kind is Kind.MESSAGES)
+        if entry.state is State.CUT_OFF:
+            self.waits.note_failure(entry)
+        self._journal.refresh(entry)
 
     def _wait_in_slices(
         self, followed: Followed, check: Callable[[Entry], None], limit: tuple[Any, ...]
@@ -96,17 +118,12 @@ class Works(native.Works):
 
     def _fail(self, followed: Followed, error: RuntimeError) -> None:
         self.followed.pop(id(followed.work), None)
-        note_error(followed.entry, error, self._journal)
+        self.note_error(followed.entry, error)
 
 
-def note_error(entry: Entry, error: Exception, journal: Journal) -> None:
-    if entry.error:
-        return
-    entry.error = name_exception(error)
-    expected = entry.timeout == float("inf")
-    entry.state = State.CUT_OFF if _CUT_OFF.search(str(error)) and not expected else State.DONE
-    entry.settled = entry.fault is not None or (expected and entry.stream.kind is Kind.MESSAGES)
-    journal.refresh(entry)
+def is_cut_off(error: Exception) -> bool:
+    """Whether the backend has lost a connection or timed out."""
+    return bool(_CUT_OFF.search(str(error)))
 
 
 def _is_dropped(followed: Followed) -> bool:

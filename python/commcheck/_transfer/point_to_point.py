@@ -17,9 +17,8 @@ from commcheck._wording import name_exception, name_ranks
 _TAG = 0x636F6D6D
 # Small enough to be checksummed from the cache while the next one is in flight.
 _MESSAGE_BYTES = 4 << 20
-# A backend's own time-out closes its connections, so it must come after the verdict.
-_MARGIN = 10.0
-_LONGEST = 20 * 86400.0
+# The backend's own time-out would close its connections, and counts suspended time.
+_PATIENCE = timedelta(days=20)
 
 
 class Hop(NamedTuple):
@@ -92,7 +91,6 @@ def run_hops(
     call: Call, backend: Any, plan: Plan, payloads: Payloads, hops: Sequence[Hop]
 ) -> Digests:
     """Blocks, so it runs in a job."""
-    patience = timedelta(seconds=min(max(call.remaining, 0) + _MARGIN, _LONGEST))
     # With every receive posted first, no sender waits for a receiver to get round to it.
     posted = [
         [
@@ -106,10 +104,10 @@ def run_hops(
         digester = _Digester(plan.chunk_bytes(size_of(payloads[hop.sender])))
         for data, tensor, receive in messages:
             if receive is not None:
-                receive.wait(patience)
+                receive.wait(_PATIENCE)
             sends += [backend.send([tensor], target, _TAG) for target in hop.targets]
             digester.add(data)
         digests[hop.sender] = digester.row
     for send in sends:
-        send.wait(patience)
+        send.wait(_PATIENCE)
     return digests

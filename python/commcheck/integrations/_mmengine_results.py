@@ -8,7 +8,7 @@ from typing import Any
 from commcheck._agreement import EVERYBODY, Call, odd_ones_out
 from commcheck._errors import MismatchError
 from commcheck._frameworks.results import as_list, gather_parts
-from commcheck._wording import message, name_ranks, table_of
+from commcheck._wording import message, name_ranks, note_tie, table_of
 
 _MOST_ROWS = 20
 
@@ -24,7 +24,7 @@ def collect_in_turn(call: Call, part: Any, size: int, short: bool) -> list[Any] 
         facts = {rank: f"size={size}" for rank, size in zip(session.ranks, sizes, strict=True)}
         odd = odd_ones_out(facts, session.ranks[0])
         headline = f"{call.title}: the size differs on {name_ranks(odd)}"
-        call.fail(MismatchError(message(headline, table_of(facts)), odd))
+        call.fail(MismatchError(message(headline, table_of(facts) + note_tie(facts)), odd))
     if not (any(shorts) and sum(counts) <= size):
         shares = _shares(size, session.size)
         if not all(low <= count <= shares[0] for low, count in zip(shares, counts, strict=True)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from commcheck._agreement import odd_ones_out
 from commcheck._frameworks.sampling.shard import Indices, Shard
-from commcheck._wording import group_ranks, name_ranks, table_of
+from commcheck._wording import group_ranks, name_ranks, note_tie, table_of
 
 _MOST_ROWS, _MOST_RUNS = 20, 12
 
@@ -84,7 +84,7 @@ def _size(shards: Mapping[int, Shard]) -> int | None:
         odd = odd_ones_out(sizes)
         lines = table_of({rank: f"{size} samples" for rank, size in sizes.items()})
         problem = f"the size of the data set differs on {name_ranks(odd)}"
-        raise ShardingError(problem, [*lines, *_HOW_TO_SHARD], odd)
+        raise ShardingError(problem, [*lines, *note_tie(sizes), *_HOW_TO_SHARD], odd)
     return next(iter(sizes.values()), None)
 
 

@@ -15,7 +15,7 @@ from commcheck._frameworks.values.digests import ROW, Digester, items_of, name_s
 from commcheck._frameworks.values.display import name_path, show_elements, show_scalar
 from commcheck._frameworks.values.node import Fields, Keyed, Node
 from commcheck._frameworks.values.scalars import SPELLINGS, hash_bytes
-from commcheck._wording import clip, message, name_ranks, table_of
+from commcheck._wording import clip, message, name_ranks, note_tie, table_of
 
 _WIDEST = 1024  # digests in one exchange, roughly
 _MISSING = Node("missing")
@@ -26,7 +26,8 @@ def first_difference(call: Call, digester: Digester, value: Any, odd: list[int])
     search = _Search(call, digester, call.session.places[min(set(ranks).difference(odd))])
     shown = clip(search.descend(value), 300)
     texts, mores = zip(*gather_objects(call, None, (shown, search.more)), strict=True)
-    lines = table_of(dict(zip(ranks, texts, strict=True)))
+    shown = dict(zip(ranks, texts, strict=True))
+    lines = table_of(shown) + note_tie(shown)
     if others := [rank for rank, more in zip(ranks, mores, strict=True) if more]:
         lines.append(f"  Other entries differ too, on {name_ranks(others)}.")
     where = f", first at {clip(name_path(search.path), 300)}" if search.path else ""

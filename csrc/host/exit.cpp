@@ -1,4 +1,4 @@
-#include "host/guard_exit.h"
+#include "host/exit.h"
 
 #include <signal.h>
 #include <time.h>
@@ -12,8 +12,6 @@
 
 namespace commcheck::host {
 namespace {
-
-constexpr int kDelaySeconds = 3;
 
 std::atomic<int> listener{-1};
 std::atomic<pid_t> owner{0};  // forked children inherit the handlers, but not the listener
@@ -37,6 +35,7 @@ void on_sigterm(int) {
 }
 
 void catch_sigterm() {
+  if (getpid() == 1) return;  // the signal's default action is ignored there
   struct sigaction action = {};
   sigevent event = {};
   event.sigev_notify = SIGEV_SIGNAL;
@@ -63,6 +62,8 @@ void delay_death(int descriptor) {
     previous();
   });
 }
+
+bool is_terminated() { return terminated.load(); }
 
 void let_die() {
   released.store(true);
