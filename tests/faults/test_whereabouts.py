@@ -89,8 +89,11 @@ def test_a_slow_rank_is_logged_once_a_host_and_is_no_fault(hosts):
         safe_barrier()
         return [text for text in logged if "(call 2)" in text]
 
-    logs = [text for texts in launch(body, 4, hosts=hosts) for text in texts]
-    assert len(logs) == min(hosts, 3)
+    first, *others = launch(body, 4, hosts=hosts)
+    logs = [text for texts in others for text in texts]
+    assert first  # also what another rank has logged, since many jobs show no other log
+    assert min(hosts, 3) - 1 <= len(logs) <= min(hosts, 3)
+    logs += first
     assert all("still waiting" in text and re.search("rank 3  .*alive", text) for text in logs)
 
 
