@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from commcheck import _cli
+from commcheck._cli import main as _cli
 
 SIZES = (1 << 12, 1 << 16, 1 << 20, 1 << 24)
 COLLECTIVES = ("broadcast", "all_reduce", "all_to_all")

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from commcheck import checksum
-from commcheck._cuda import device_bytes, launch_digests
-from commcheck._cuda.host_path import host_digests
+from commcheck._buffers.cuda import device_bytes, launch_digests
+from commcheck._buffers.cuda.host_path import host_digests
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 CHUNK = 1 << 20

@@ -22,11 +22,11 @@ import psutil
 import torch.distributed as dist
 
 import commcheck
-from commcheck._agreement.many_hosts import judge_hosts
-from commcheck._agreement.record import Record, pack_records, sign
-from commcheck._agreement.store import Link
-from commcheck._agreement.store_rounds import StoreRounds
-from commcheck._agreement.verdict import GO, MISMATCH
+from commcheck._protocol.record import Record, pack_records, sign
+from commcheck._protocol.verdict import GO, MISMATCH
+from commcheck._rounds.hierarchy import judge_hosts
+from commcheck._rounds.store import StoreRounds
+from commcheck._store.client import StoreClient
 from commcheck.testing import run_ranks
 from commcheck.testing._store import serve_on
 
@@ -81,7 +81,7 @@ class Counting:
 
 def simulate(size: int, per_host: int, calls: int = 20) -> None:
     server = serve_on()
-    link = Link(server)
+    link = StoreClient(server)
     ranks = range(size)
     hosts = [ranks[first : first + per_host] for first in ranks[::per_host]]
     rounds = StoreRounds("job", len(hosts))

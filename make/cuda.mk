@@ -24,7 +24,7 @@ cuda-spills-oldest:
 # Also runs the kernel's source on the CPU over more than 4 GiB.
 cuda-check: install cuda-spills
 	$(BIN)/python -c 'import commcheck._native_cuda'
-	$(BIN)/python -m pytest tests/checksum/slow_kernel_on_cpu.py
+	$(BIN)/python -m pytest tests/buffers/slow_kernel_on_cpu.py
 
 GPU_STEPS := test-gpu-kernel bench-gpu-kernel test-gpu-collectives test-gpu-sanitizer \
   bench-gpu-collectives
@@ -41,7 +41,7 @@ GPU_PYTEST = $(GPU_PYTHON) -m pytest -m gpu --tb=short
 # Collecting the other test files would need the frameworks that they import.
 GPU_FILES = $(shell grep -rlE --include='test_*.py' 'EVERYWHERE|NCCL_PAIR|with_stand_ins|mark\.gpu' tests)
 GPU_RANKS_PYTEST = $(GPU_PYTEST) --numprocesses $(GPU_WORKERS) --dist worksteal \
-  $(filter-out tests/checksum/%,$(GPU_FILES)) $(ARGS)
+  $(filter-out tests/buffers/%,$(GPU_FILES)) $(ARGS)
 
 # A step that fails does not hold back the others.
 test-gpu:
@@ -57,7 +57,7 @@ install-gpu:
 	  --config-settings=cmake.define.COMMCHECK_CUDA=ON --editable .
 
 test-gpu-kernel:
-	$(GPU_PYTEST) $(filter tests/checksum/%,$(GPU_FILES)) $(ARGS)
+	$(GPU_PYTEST) $(filter tests/buffers/%,$(GPU_FILES)) $(ARGS)
 
 # Ranks get a GPU each where there are enough. With fewer than the largest test needs, a second pass
 # lets them share one, so that no test is left out.
@@ -70,7 +70,7 @@ test-gpu-sanitizer:
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
 	    --kernel-name kns=crc32c_kernel --report-api-errors no --launch-timeout 300 \
-	    $(GPU_PYTEST) tests/checksum/test_gpu_sanitizer.py; \
+	    $(GPU_PYTEST) tests/buffers/test_gpu_sanitizer.py; \
 	done
 
 bench-gpu-kernel:

@@ -29,7 +29,7 @@ class Setting:
         import torch
 
         if self.stand_in:
-            from gpu import stand_in
+            from transport.gpu import stand_in
 
             stand_in.install(self.backend)
         if self.stand_in or (self.device == "cuda" and self.backend == "gloo"):

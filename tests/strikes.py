@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from commcheck._agreement import Call
+from commcheck._comm import Call
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
 

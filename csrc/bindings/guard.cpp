@@ -6,15 +6,15 @@
 
 namespace commcheck {
 
+using host::CallHashes;
 using host::Ledger;
-using host::Mark;
 
 void bind_guard(py::module_ module) {
   module.attr("DIFFERS") = int{host::kDiffers};
   module.attr("CROSSED") = int{host::kCrossed};
   module.attr("HOST_COMPLETE") = int{host::kHostComplete};
   module.def("merge", [](const Fields& one, const Fields& other) {
-    Mark sum = mark_of(one);
+    CallHashes sum = mark_of(one);
     const int findings = host::merge(sum, mark_of(other));
     return std::make_pair(findings, fields_of(sum));
   });

@@ -34,10 +34,11 @@ void bind_journal(py::module_& module) {
 
   py::class_<Subject, std::shared_ptr<Subject>>(module, "Subject")
       .def(py::init([](py::object stream, py::object ranks, py::object description, py::object site,
-                       uint64_t essence, uint64_t form, uint64_t balance, uint64_t label) {
+                       uint64_t required_hash, uint64_t optional_hash, uint64_t balance,
+                       uint64_t label) {
         Sequence* sequence = &stream.cast<Sequence&>();
-        return share(
-            Subject{stream, ranks, description, site, sequence, essence, form, balance, label});
+        return share(Subject{stream, ranks, description, site, sequence, required_hash,
+                             optional_hash, balance, label});
       }));
 
   py::class_<Entry, EntryPtr>(module, "Entry")
@@ -88,19 +89,19 @@ void bind_route(py::module_& module) {
       .def("follow", &Works::follow)
       .def("finishes_at_once", &Works::finishes_at_once);
 
-  py::native_enum<Sight>(module, "Sight", "enum.Enum")
-      .value("NOTHING", Sight::kNothing)
-      .value("RETURN", Sight::kReturn)
-      .value("WAIT", Sight::kWait)
-      .value("PROGRESS", Sight::kProgress)
+  py::native_enum<Completion>(module, "Completion", "enum.Enum")
+      .value("NOTHING", Completion::kNothing)
+      .value("RETURN", Completion::kReturn)
+      .value("WAIT", Completion::kWait)
+      .value("PROGRESS", Completion::kProgress)
       .finalize();
 
   py::class_<Route>(module, "Route")
       .def(py::init<std::shared_ptr<Journal>, std::shared_ptr<Works>, std::shared_ptr<Subject>,
-                    py::object, Sight, std::optional<double>, bool, py::object, py::object,
+                    py::object, Completion, std::optional<double>, bool, py::object, py::object,
                     py::object, py::object, py::object>(),
            py::arg("journal"), py::arg("works"), py::arg("subject"), py::arg("group"),
-           py::arg("sight"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
+           py::arg("completion"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
            py::arg("react"), py::arg("explain"), py::arg("on_followed"), py::arg("then"))
       .def("run", &Route::run);
 }

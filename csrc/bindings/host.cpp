@@ -120,7 +120,7 @@ void bind_host(py::module_ module) {
       .def("token", &Segment::token)
       .def("unlink", &Segment::unlink);
 
-  py::class_<Rounds>(module, "Rounds")
+  py::class_<Rounds>(module, "SegmentRounds")
       .def(py::init<std::shared_ptr<Segment>, std::vector<size_t>>())
       .def("meet", &meet)
       .def("post",
@@ -139,8 +139,9 @@ void bind_host(py::module_ module) {
       .def("wait_published", &Rounds::wait_published, WithoutGil())
       .def("published", [](Rounds& self) { return py::bytes(self.published()); })
       .def("claim", &Rounds::claim)
-      .def("set_farewell", &Rounds::set_farewell)
-      .def("farewell", [](Rounds& self, size_t member) { return py::bytes(self.farewell(member)); })
+      .def("set_exit_reason", &Rounds::set_exit_reason)
+      .def("exit_reason",
+           [](Rounds& self, size_t member) { return py::bytes(self.exit_reason(member)); })
       .def("propose_report", &Rounds::propose_report)
       .def("report", [](Rounds& self) { return py::bytes(self.report()); });
 

@@ -9,9 +9,9 @@ namespace commcheck {
 
 using Fields = std::array<uint64_t, 6>;
 
-inline host::Mark mark_of(const Fields& f) { return {f[0], f[1], f[2], f[3], f[4], f[5]}; }
-inline Fields fields_of(const host::Mark& m) {
-  return {m.key, m.essence, m.form, m.balance, m.label, m.previous};
+inline host::CallHashes mark_of(const Fields& f) { return {f[0], f[1], f[2], f[3], f[4], f[5]}; }
+inline Fields fields_of(const host::CallHashes& m) {
+  return {m.key, m.required_hash, m.optional_hash, m.balance, m.label, m.previous};
 }
 
 }  // namespace commcheck

@@ -11,8 +11,9 @@ namespace commcheck::guard {
 Entry::Entry(std::shared_ptr<const Subject> subject, uint64_t number)
     : subject(std::move(subject)), number(number), started(host::running_time()) {}
 
-host::Mark Entry::mark() const {
-  return {key(), subject->essence, subject->form, subject->balance, subject->label, previous};
+host::CallHashes Entry::mark() const {
+  return {key(),   subject->required_hash, subject->optional_hash, subject->balance, subject->label,
+          previous};
 }
 
 EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, State state) {
@@ -25,7 +26,7 @@ EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, S
   const EntryPtr last = std::exchange(last_[&sequence], entry);
   const EntryPtr stale = std::exchange(fresh_[&sequence], entry);
   const EntryPtr oldest = std::exchange(ring_[added_++ % ring_.size()], entry);
-  if (last && last->subject->essence == entry->subject->essence) {
+  if (last && last->subject->required_hash == entry->subject->required_hash) {
     entry->previous = last->subject->label;
   }
   return entry;

@@ -35,18 +35,18 @@ struct Sequence {
 struct Subject {
   py::object stream, ranks, description, site;
   Sequence* sequence;  // in `stream`
-  uint64_t essence, form, balance, label;
+  uint64_t required_hash, optional_hash, balance, label;
 };
 
 struct Entry {
   Entry(std::shared_ptr<const Subject> subject, uint64_t number);
 
-  host::Mark mark() const;
+  host::CallHashes mark() const;
   uint64_t key() const { return subject->sequence->base + number; }
 
   std::shared_ptr<const Subject> subject;
   uint64_t number;
-  uint64_t previous = 0;  // see Mark
+  uint64_t previous = 0;  // see CallHashes
   double started;
   State state = State::kPending;
   bool held = false;  // strict mode is keeping it from the backend, or its result from the program

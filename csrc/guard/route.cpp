@@ -61,12 +61,12 @@ py::object Route::run(py::handle unbox, py::handle launch, const py::args& argum
   entry->launched = true;
 
   py::object work = py::none(), followed = py::none();
-  if (sight >= Sight::kWait || !then.is_none()) work = work_in(result, unbox);
-  if (sight != Sight::kProgress || work.is_none()) {
-    entry->state = sight == Sight::kReturn ? State::kDone : State::kUnseen;
+  if (completion >= Completion::kWait || !then.is_none()) work = work_in(result, unbox);
+  if (completion != Completion::kProgress || work.is_none()) {
+    entry->state = completion == Completion::kReturn ? State::kDone : State::kUnseen;
   }
-  if (sight >= Sight::kWait && !work.is_none()) {
-    followed = works->follow(work, entry, group, sight == Sight::kWait);
+  if (completion >= Completion::kWait && !work.is_none()) {
+    followed = works->follow(work, entry, group, completion == Completion::kWait);
     if (!on_followed.is_none()) on_followed(work);
   }
   if (!then.is_none()) then(entry, work, followed);

@@ -35,7 +35,7 @@ class Works {
 };
 
 // What the guard can learn of a call once it is launched.
-enum class Sight {
+enum class Completion {
   kNothing,
   kReturn,    // it is over when the launch returns
   kWait,      // the end of a wait for its work
@@ -51,7 +51,7 @@ struct Route {
   std::shared_ptr<Works> works;
   std::shared_ptr<const Subject> subject;
   py::object group;
-  Sight sight;
+  Completion completion;
   std::optional<double> timeout;
   bool plain;  // whether posting is all that `compare` would do
 

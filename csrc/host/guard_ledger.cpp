@@ -5,7 +5,7 @@
 namespace commcheck::host {
 namespace {
 
-bool crossed(const Mark& one, const Mark& other, int shift) {
+bool crossed(const CallHashes& one, const CallHashes& other, int shift) {
   const auto half = [shift](uint64_t label) { return static_cast<uint32_t>(label >> shift); };
   return half(one.label) != half(one.previous) && half(one.label) == half(other.previous) &&
          half(one.previous) == half(other.label);
@@ -13,11 +13,12 @@ bool crossed(const Mark& one, const Mark& other, int shift) {
 
 }  // namespace
 
-int merge(Mark& sum, const Mark& other) {
-  if (sum.essence != other.essence || (sum.form && other.form && sum.form != other.form)) {
+int merge(CallHashes& sum, const CallHashes& other) {
+  if (sum.required_hash != other.required_hash ||
+      (sum.optional_hash && other.optional_hash && sum.optional_hash != other.optional_hash)) {
     return kDiffers;
   }
-  if (!sum.form) sum.form = other.form;
+  if (!sum.optional_hash) sum.optional_hash = other.optional_hash;
   sum.balance += other.balance;
   const bool after_alike = sum.previous && other.previous;
   return after_alike && (crossed(sum, other, 0) || crossed(sum, other, 32)) ? kCrossed : 0;
@@ -49,18 +50,18 @@ Ledger Ledger::alone() {
   return ledger;
 }
 
-int Ledger::post(const Mark& mark) {
+int Ledger::post(const CallHashes& mark) {
   // The key brackets the other fields, so that no reader mixes two calls.
   Slot& slot = own_[mark.key % kSlots];
   slot.key.store(0, std::memory_order_relaxed);
-  slot.essence.store(mark.essence, std::memory_order_release);
-  slot.form.store(mark.form, std::memory_order_release);
+  slot.required_hash.store(mark.required_hash, std::memory_order_release);
+  slot.optional_hash.store(mark.optional_hash, std::memory_order_release);
   slot.balance.store(mark.balance, std::memory_order_release);
   slot.label.store(mark.label, std::memory_order_release);
   slot.previous.store(mark.previous, std::memory_order_release);
   slot.key.store(mark.key);
 
-  Mark sum = mark;
+  CallHashes sum = mark;
   size_t count = 1;
   const int findings = collect(sum, count);
   if (count < tables_.size() || (findings & kDiffers)) return findings;
@@ -69,32 +70,32 @@ int Ledger::post(const Mark& mark) {
     return findings | (first ? kHostComplete : 0);
   }
   if (sum.balance) return kDiffers;
-  agree(mark.key, mark.essence);
+  agree(mark.key, mark.required_hash);
   return findings;
 }
 
-std::optional<Mark> Ledger::sum(uint64_t key) const {
-  std::optional<Mark> sum = read(own_, key);
+std::optional<CallHashes> Ledger::sum(uint64_t key) const {
+  std::optional<CallHashes> sum = read(own_, key);
   size_t count = 1;
   if (!sum || (collect(*sum, count) & kDiffers) || count < tables_.size()) return std::nullopt;
   return sum;
 }
 
-// The essence is part of the flag, because ranks may disagree on who the members are.
-void Ledger::agree(uint64_t key, uint64_t essence) {
-  shared(key).agreed.store(key ^ essence);
+// The required_hash is part of the flag, because ranks may disagree on who the members are.
+void Ledger::agree(uint64_t key, uint64_t required_hash) {
+  shared(key).agreed.store(key ^ required_hash);
   ring(*bell_);
 }
 
-bool Ledger::agreed(uint64_t key, uint64_t essence) const {
-  return shared(key).agreed.load() == (key ^ essence);
+bool Ledger::agreed(uint64_t key, uint64_t required_hash) const {
+  return shared(key).agreed.load() == (key ^ required_hash);
 }
 
-bool Ledger::wait_agreed(uint64_t key, uint64_t essence, double seconds) const {
-  return wait_until(*bell_, after(seconds), [&] { return agreed(key, essence); });
+bool Ledger::wait_agreed(uint64_t key, uint64_t required_hash, double seconds) const {
+  return wait_until(*bell_, after(seconds), [&] { return agreed(key, required_hash); });
 }
 
-int Ledger::collect(Mark& sum, size_t& count) const {
+int Ledger::collect(CallHashes& sum, size_t& count) const {
   int findings = 0;
   for (const Slot* table : tables_) {
     if (table == own_) continue;
@@ -106,10 +107,11 @@ int Ledger::collect(Mark& sum, size_t& count) const {
   return findings;
 }
 
-std::optional<Mark> Ledger::read(const Slot* table, uint64_t key) {
+std::optional<CallHashes> Ledger::read(const Slot* table, uint64_t key) {
   const Slot& slot = table[key % kSlots];
   if (slot.key.load() != key) return std::nullopt;
-  const Mark mark{key, slot.essence, slot.form, slot.balance, slot.label, slot.previous};
+  const CallHashes mark{key,          slot.required_hash, slot.optional_hash,
+                        slot.balance, slot.label,         slot.previous};
   if (slot.key.load() != key) return std::nullopt;
   return mark;
 }

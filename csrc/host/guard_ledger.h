@@ -10,19 +10,19 @@
 namespace commcheck::host {
 
 // The hashes of one call. They only raise suspicion: the verdict comes from the full records.
-struct Mark {
-  uint64_t key;       // the sequence of calls, and the place in it
-  uint64_t essence;   // equal on all ranks
-  uint64_t form;      // equal on all ranks that have one
-  uint64_t balance;   // what is sent less what is expected; all ranks' add up to zero
-  uint64_t label;     // two 32-bit hashes of the source text
-  uint64_t previous;  // the label of the call before, if that was alike
+struct CallHashes {
+  uint64_t key;            // the sequence of calls, and the place in it
+  uint64_t required_hash;  // equal on all ranks
+  uint64_t optional_hash;  // equal on all ranks that have one
+  uint64_t balance;        // what is sent less what is expected; all ranks' add up to zero
+  uint64_t label;          // two 32-bit hashes of the source text
+  uint64_t previous;       // the label of the call before, if that was alike
 };
 
 enum Finding : int { kDiffers = 1, kCrossed = 2, kHostComplete = 4 };
 
 // Adds `other` to `sum`, and returns the findings.
-int merge(Mark& sum, const Mark& other);
+int merge(CallHashes& sum, const CallHashes& other);
 
 // The marks of the members of one group that share this host. They lie in the rings of a segment
 // that streams nothing. A mark that is overwritten before it is read goes uncompared.
@@ -33,21 +33,21 @@ class Ledger {
   Ledger(const Rounds& rounds, const std::vector<size_t>& members, bool whole);
 
   // Of the ranks that post a call, exactly one gets kHostComplete, unless the ledger is whole.
-  int post(const Mark& mark);
+  int post(const CallHashes& mark);
   // The merged marks, if all are there and alike.
-  std::optional<Mark> sum(uint64_t key) const;
+  std::optional<CallHashes> sum(uint64_t key) const;
 
   // Records that all ranks of the group have posted a call, and alike.
-  void agree(uint64_t key, uint64_t essence);
-  bool agreed(uint64_t key, uint64_t essence) const;
-  bool wait_agreed(uint64_t key, uint64_t essence, double seconds) const;
+  void agree(uint64_t key, uint64_t required_hash);
+  bool agreed(uint64_t key, uint64_t required_hash) const;
+  bool wait_agreed(uint64_t key, uint64_t required_hash, double seconds) const;
 
   // For a rank that shares memory with nobody.
   static Ledger alone();
 
  private:
   struct Slot {
-    std::atomic<uint64_t> key, essence, form, balance, label, previous;
+    std::atomic<uint64_t> key, required_hash, optional_hash, balance, label, previous;
     // Only the first member's are used, and any member writes them.
     std::atomic<uint64_t> claimed, agreed;
   };
@@ -56,8 +56,8 @@ class Ledger {
   Ledger() = default;
   Slot& shared(uint64_t key) const { return tables_.front()[key % kSlots]; }
   // Merges the others' marks into `sum`, and counts them.
-  int collect(Mark& sum, size_t& count) const;
-  static std::optional<Mark> read(const Slot* table, uint64_t key);
+  int collect(CallHashes& sum, size_t& count) const;
+  static std::optional<CallHashes> read(const Slot* table, uint64_t key);
 
   std::shared_ptr<void> memory_;  // unless the segment has it
   std::vector<Slot*> tables_;

@@ -53,7 +53,7 @@ struct Seat {
   alignas(kApart) std::atomic<uint64_t> arrived;  // the last round that counted this rank
   // A rank is at most one round ahead of the slowest reader.
   RecordSlot records[2];
-  Note farewell;
+  Note exit_reason;
   Note report;
   // Cursors are (round << 32) + pieces, so that they never need a reset.
   alignas(kApart) std::atomic<uint64_t> produced;

@@ -130,9 +130,9 @@ bool Rounds::claim(size_t duty, uint64_t ticket) {
   return false;
 }
 
-void Rounds::set_farewell(std::string_view text) { write(seat(own_).farewell, text); }
+void Rounds::set_exit_reason(std::string_view text) { write(seat(own_).exit_reason, text); }
 
-std::string Rounds::farewell(size_t member) const { return text_of(seat(member).farewell); }
+std::string Rounds::exit_reason(size_t member) const { return text_of(seat(member).exit_reason); }
 
 void Rounds::propose_report(std::string_view text) {
   write(seat(own_).report, text);

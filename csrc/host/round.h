@@ -56,8 +56,8 @@ class Rounds {
 
   // True for the first caller with each higher ticket.
   bool claim(size_t duty, uint64_t ticket);
-  void set_farewell(std::string_view text);
-  std::string farewell(size_t member) const;
+  void set_exit_reason(std::string_view text);
+  std::string exit_reason(size_t member) const;
   // The first report stands.
   void propose_report(std::string_view text);
   std::string report() const;

@@ -1,4 +1,4 @@
-"""Says why a program is unguarded, without `commcheck._log`, which may be what is broken."""
+"""Says why a program is unguarded, without `commcheck._base.log`, which may be what is broken."""
 
 import os
 import time

@@ -6,8 +6,7 @@ collective takes `group`, `timeout` (seconds or a timedelta) and `tag` (a label 
 
 from typing import TYPE_CHECKING
 
-from commcheck._agreement import watch
-from commcheck._errors import (
+from commcheck._base.errors import (
     CommCheckError,
     CorruptionError,
     MismatchError,
@@ -15,7 +14,8 @@ from commcheck._errors import (
     RankError,
     SharedDirError,
 )
-from commcheck._version import __version__
+from commcheck._base.version import __version__
+from commcheck._comm import watch
 
 # ruff: noqa: F405
 __all__ = [
@@ -44,16 +44,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from commcheck._calls import *  # noqa: F403
+    from commcheck._guard import guard
+    from commcheck._ops import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
         """The calls need NumPy, and `commcheck doctor` must start even where that is broken."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from commcheck import _calls
+        from commcheck import _guard, _ops
 
-        globals().update({each: getattr(_calls, each) for each in _calls.__all__})
+        globals().update({each: getattr(_ops, each) for each in _ops.__all__}, guard=_guard.guard)
         # The interpreter looks attributes up faster in a module that has no __getattr__.
         globals().pop("__getattr__", None)
         return globals()[name]

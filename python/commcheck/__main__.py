@@ -1,6 +1,6 @@
 import sys
 
-from commcheck._cli import main
+from commcheck._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

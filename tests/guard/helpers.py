@@ -1,7 +1,7 @@
 import commcheck
-from commcheck._guard import interception
+from commcheck._guard.intercept import install
 
 
 def start_and_meet(**modes):
     commcheck.guard(**modes)
-    interception._guard.exchange.met.wait()
+    install._guard.exchange.met.wait()

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from commcheck._guard import monitor
+from commcheck._guard.diagnose import monitor
 from commcheck.testing._launch import launch
 from guard.helpers import start_and_meet
 from guard.unknown_backend import group_on_unknown_backend

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 import commcheck
 from commcheck.testing._launch import launch
-from gpu.helpers import keep_busy
 from guard.unknown_backend import group_on_unknown_backend
 from settings import NCCL_PAIR, on
+from transport.gpu.helpers import keep_busy
 
 
 def calls(device, group=None):

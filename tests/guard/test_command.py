@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from commcheck._cli import main
+from commcheck._cli.main import main
 from guard.launching import python
 
 SHOW = """

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commcheck._guard import findings, tally
-from commcheck._guard.descriptions import describe
-from commcheck._guard.journal import Journal, Kind, record
-from commcheck._guard.layouts import GLOO, NCCL, Spec
-from commcheck._guard.sites import Site
+from commcheck._guard.compare import mismatches, tally
+from commcheck._guard.model.descriptions import describe
+from commcheck._guard.model.journal import Journal, Kind, record
+from commcheck._guard.model.layouts import GLOO, NCCL, Spec
+from commcheck._guard.model.sites import Site
 from commcheck._native.guard import State
 
 RANKS = (0, 1, 2, 3)
@@ -48,11 +48,11 @@ def test_hashes_and_records_agree_on_split_sizes(sent, wrong, arrivals):
         sent[wrong[0]][wrong[1]] += 1
     entries = {rank: all_to_all(rank, sent[rank], received[rank]) for rank in RANKS}
 
-    judge = tally.Tally()
+    judge = tally.HashTally()
     *early, last = [judge.add(r, [tally.Share(entries[r].mark, 1, len(RANKS))]) for r in arrivals]
     assert not any(early) and judge.is_idle()
     outcomes = {rank: told[0][0] for rank, told in last.items()}
-    verdict = findings.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
+    verdict = mismatches.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
     if wrong:
         assert outcomes == {arrivals[-1]: tally.DIFFERS}
         assert set(verdict.ranks) <= set(wrong)
@@ -71,8 +71,8 @@ def verdict_on_nccl(call, root, *arguments):
         journal = Journal()
         stream = journal.stream("world", Kind.COLLECTIVES, ranks)
         entries[rank] = journal.add(stream.subject(description, SITE), 0, State.PENDING)
-    verdict = findings.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
-    judge = tally.Tally()
+    verdict = mismatches.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
+    judge = tally.HashTally()
     told = [judge.add(r, [tally.Share(entries[r].mark, 1, len(ranks))]) for r in ranks]
     outcomes = {outcome[0][0] for each in told for outcome in each.values()}
     assert (outcomes == {tally.AGREED}) == (verdict is None)

@@ -79,14 +79,14 @@ def test_unknown_operators_are_named(capsys):
 
 def test_strict_mode_does_not_hold_calls_while_the_store_s_host_is_leaving():
     def run(rank):
-        from commcheck._guard import interception
+        from commcheck._guard.intercept import install
 
         commcheck.guard(strict=True)
         pair = dist.new_group([1, 2])
         dist.barrier()
         if rank == 0:
             return None
-        guard = interception._guard
+        guard = install._guard
         while guard.exchange.spans_hosts():
             time.sleep(0.01)
         guard.exchange.agreed = lambda entry, seconds=0: seconds and pytest.fail("it was held")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commcheck
-from commcheck._guard.sites import is_users
+from commcheck._guard.model.sites import is_users
 from commcheck._native.guard import Signer
 from commcheck.testing._launch import launch
 from guard.helpers import start_and_meet

@@ -3,7 +3,7 @@
 import pytest
 import torch  # noqa: F401 (sites look for it)
 
-from commcheck._guard.sites import locate
+from commcheck._guard.model.sites import locate
 
 
 def site_below(*steps):

@@ -31,7 +31,7 @@ thread.start()
 thread.join()
 import torch, torch.distributed as dist
 from commcheck._guard import interception
-from commcheck._guard.modes import modes
+from commcheck._guard.model.modes import modes
 
 class Threads(torch.utils.data.Dataset):
     def __len__(self):
@@ -53,7 +53,7 @@ if __name__ == "__main__":
 
 COMMAND = """
 import contextlib, os, sys
-from commcheck._cli import main
+from commcheck._cli.main import main
 
 with contextlib.suppress(SystemExit):
     main([sys.argv[1], "--help"])
@@ -123,7 +123,7 @@ def test_other_commands_run_unguarded(command, tmp_path, quick_torch):
 @pytest.mark.parametrize(
     ("prelude", "variables", "cause"),
     [
-        ("import sys; sys.modules['commcheck._errors'] = None", {}, "commcheck._errors"),
+        ("import sys; sys.modules['commcheck._base.errors'] = None", {}, "commcheck._base.errors"),
         ("", {"COMMCHECK_TIMEOUT": "soon"}, "COMMCHECK_TIMEOUT"),
         ("", {}, "has no attribute 'distributed'"),
     ],

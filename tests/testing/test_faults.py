@@ -3,20 +3,15 @@ import time
 import numpy as np
 import pytest
 
-from commcheck import (
-    CorruptionError,
-    _hooks,
-    safe_all_gather,
-    safe_broadcast,
-    safe_broadcast_str,
-)
+from commcheck import CorruptionError, safe_all_gather, safe_broadcast, safe_broadcast_str
+from commcheck._base import hooks
 from commcheck._native import crc32c, host
 from commcheck.testing import DeadRank, FlippedBit, LateRank, Lost, RanksFailed, run_ranks
 
 
 def checked_call(operation="safe_broadcast"):
     """Begins as a checked call does, and needs no other rank."""
-    for hook in _hooks.before_call:
+    for hook in hooks.before_call:
         hook(operation, None)
 
 

@@ -4,12 +4,14 @@ import sys
 
 from _commcheck_startup import notices
 from _commcheck_startup.import_hook import after_torch
-from commcheck import _settings
-from commcheck._guard.modes import modes
+from commcheck._base import settings
+from commcheck._guard.model.modes import modes
+from commcheck._torch.dynamo import untraced
 
 _failed = False
 
 
+@untraced
 def guard(*, strict: bool = False, data: bool = False) -> None:
     """Checks every collective of this process from now on, whoever makes it.
 
@@ -21,7 +23,7 @@ def guard(*, strict: bool = False, data: bool = False) -> None:
         strict: Waits until all ranks agree before each synchronous call.
         data: Also checks payloads: raises for bytes changed on the way, and warns of NaN.
     """
-    _settings.read()  # a bad setting is refused here, not on another thread
+    settings.read()  # a bad setting is refused here, not on another thread
     modes.strict |= bool(strict)
     modes.data |= bool(data)
     after_torch(_start)
@@ -33,7 +35,7 @@ def _start() -> None:
         return
     try:
         if sys.modules["torch"].distributed.is_available():
-            from commcheck._guard.interception import start
+            from commcheck._guard.intercept.install import start
 
             start()
     except Exception as error:  # it would come out of the program's `import torch`

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.distributed import Work
 
-from .._guard.descriptions import Description
-from .._guard.faults import Fault
-from .._guard.journal import Stream
-from .._guard.sites import Site
-from .host import Rounds
+from .._guard.diagnose.delivery import GroupFault
+from .._guard.model.descriptions import Description
+from .._guard.model.journal import CallSequence
+from .._guard.model.sites import Site
+from .host import SegmentRounds
 
 DIFFERS: int
 CROSSED: int
@@ -22,14 +22,16 @@ def stack_key(depth: int, is_users: abc.Mapping[str, bool], /) -> bytes: ...
 def merge(one: abc.Sequence[int], other: abc.Sequence[int], /) -> tuple[int, list[int]]: ...
 
 class Ledger:
-    def __init__(self, rounds: Rounds, members: abc.Sequence[int], whole: bool, /) -> None: ...
+    def __init__(
+        self, rounds: SegmentRounds, members: abc.Sequence[int], whole: bool, /
+    ) -> None: ...
     @staticmethod
     def alone() -> Ledger: ...
     def post(self, mark: abc.Sequence[int], /) -> int: ...
     def sum(self, key: int, /) -> list[int] | None: ...
-    def agree(self, key: int, essence: int, /) -> None: ...
-    def agreed(self, key: int, essence: int, /) -> bool: ...
-    def wait_agreed(self, key: int, essence: int, seconds: float, /) -> bool: ...
+    def agree(self, key: int, required_hash: int, /) -> None: ...
+    def agreed(self, key: int, required_hash: int, /) -> bool: ...
+    def wait_agreed(self, key: int, required_hash: int, seconds: float, /) -> bool: ...
 
 class Signer:
     def __init__(
@@ -53,19 +55,19 @@ class Sequence:
 class Subject:
     def __init__(
         self,
-        stream: Stream,
+        stream: CallSequence,
         ranks: abc.Sequence[int],
         description: Description,
         site: Site,
-        essence: int,
-        form: int,
+        required_hash: int,
+        optional_hash: int,
         balance: int,
         label: int,
         /,
     ) -> None: ...
 
 class Entry:
-    stream: Stream
+    stream: CallSequence
     ranks: abc.Sequence[int]
     description: Description
     site: Site
@@ -79,7 +81,7 @@ class Entry:
     settled: bool
     timeout: float | None
     error: str | None
-    fault: Fault | None
+    fault: GroupFault | None
     def __init__(self, subject: Subject, number: int, /) -> None: ...
 
 class Journal:
@@ -110,7 +112,7 @@ class Works:
     ) -> Followed: ...
     def finishes_at_once(self, work: Work, /) -> bool: ...
 
-class Sight(enum.Enum):
+class Completion(enum.Enum):
     NOTHING = ...
     RETURN = ...
     WAIT = ...
@@ -123,7 +125,7 @@ class Route:
         works: Works,
         subject: Subject,
         group: Callable[[], object],
-        sight: Sight,
+        completion: Completion,
         timeout: float | None,
         plain: bool,
         compare: Callable[[Entry], None],

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from mmengine.dist import get_world_size
 
-from commcheck import _log
-from commcheck._agreement import Call
-from commcheck._collectives.objects import broadcast_object
-from commcheck._torch_compile import untraced
+from commcheck._base import log
+from commcheck._comm import Call
+from commcheck._ops.objects import broadcast_object
+from commcheck._torch.dynamo import untraced
 from commcheck.integrations._mmengine_results import collect_in_turn, wrong_counts
 
 _warned: "weakref.WeakSet[type]" = weakref.WeakSet()
@@ -31,7 +31,7 @@ def collect_results(part: Any, size: int, device: str, tmpdir: str | None) -> An
         results = collect_in_turn(call, part, size, short=metric is not None)
     if metric and results is not None and len(results) < size and metric not in _warned:
         _warned.add(metric)
-        _log.warn(
+        log.warn(
             f"commcheck: {metric.__name__} has {len(results)} results for {size} samples. Unless "
             "it keeps one result for each batch or skips samples on purpose, results are missing."
         )
@@ -43,7 +43,7 @@ def broadcast_object_list(data: list[Any], src: int, group: Any) -> None:
     assert isinstance(data, list), f"data must be a list, not {type(data).__name__}"
     if get_world_size(group) > 1:
         with Call("broadcast_object_list", group, None, None) as call:
-            root = call.place_of(src, "src")
+            root = call.group_rank_of(src, "src")
             call.agree(root, None, (len(data),))
             data[:] = broadcast_object(call, root, data)
 

@@ -5,10 +5,11 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from commcheck._agreement import EVERYBODY, Call, odd_ones_out
-from commcheck._errors import MismatchError
-from commcheck._frameworks.results import as_list, gather_parts
-from commcheck._wording import message, name_ranks, note_tie, table_of
+from commcheck._base.errors import MismatchError
+from commcheck._base.text import message, name_ranks, table_of
+from commcheck._comm import EVERYBODY, Call, odd_ones_out
+from commcheck._ops.results import as_list, gather_parts
+from commcheck._protocol.mismatch import note_tie
 
 _MOST_ROWS = 20
 
@@ -17,19 +18,19 @@ def collect_in_turn(call: Call, part: Any, size: int, short: bool) -> list[Any] 
     """If any rank says `short`, the ranks may also have fewer than `size` results in all."""
     if (size := operator.index(size)) < 0:
         raise ValueError(f"size must not be negative, but is {size}")
-    own, session = as_list(part), call.session
+    own, comm = as_list(part), call.comm
     notes = call.agree(0, None, None, b"%d %d %d" % (len(own), size, short), EVERYBODY)
     counts, sizes, shorts = zip(*(map(int, note.split()) for note in notes), strict=True)
     if len(set(sizes)) > 1:
-        facts = {rank: f"size={size}" for rank, size in zip(session.ranks, sizes, strict=True)}
-        odd = odd_ones_out(facts, session.ranks[0])
+        facts = {rank: f"size={size}" for rank, size in zip(comm.ranks, sizes, strict=True)}
+        odd = odd_ones_out(facts, comm.ranks[0])
         headline = f"{call.title}: the size differs on {name_ranks(odd)}"
         call.fail(MismatchError(message(headline, table_of(facts) + note_tie(facts)), odd))
     if not (any(shorts) and sum(counts) <= size):
-        shares = _shares(size, session.size)
+        shares = _shares(size, comm.size)
         if not all(low <= count <= shares[0] for low, count in zip(shares, counts, strict=True)):
-            call.fail(wrong_counts(call.title, dict(zip(session.ranks, counts, strict=True)), size))
-        del own[shares[session.place] :]
+            call.fail(wrong_counts(call.title, dict(zip(comm.ranks, counts, strict=True)), size))
+        del own[shares[comm.group_rank] :]
 
     if (parts := gather_parts(call, own)) is None:
         return None

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from commcheck._agreement import watch
+from commcheck._comm import watch
 
 __all__ = ["install"]
 

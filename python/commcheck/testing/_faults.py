@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 
-from commcheck import _hooks
+from commcheck._base import hooks
 
 
 def require_int(name: str, value: object, lowest: int, highest: float = math.inf) -> None:
@@ -93,7 +93,7 @@ class ArmedFault:
         self._calls = 0
         self._due = False
         self._struck = False
-        _hooks.before_call.append(self._before_call)
+        hooks.before_call.append(self._before_call)
 
     def _before_call(self, operation: str, group: object) -> None:
         counts = self._fault.operation in (None, operation)

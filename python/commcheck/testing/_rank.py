@@ -21,7 +21,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
-from commcheck import _hooks
+from commcheck._base import hooks
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
@@ -164,5 +164,5 @@ def _finish() -> None:
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
-    for hook in _hooks.before_bare_exit:
+    for hook in hooks.before_bare_exit:
         hook()

@@ -15,17 +15,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from commcheck import _arrays
-from commcheck._agreement import Call, express_broadcast
-from commcheck._arrays import Bytes
-from commcheck._cuda import torch_arrays
+from commcheck._buffers import host as _arrays
+from commcheck._buffers.cuda import torch_arrays
+from commcheck._buffers.host import Bytes
+from commcheck._comm import Call, small_broadcast
 from commcheck._native import host
-from commcheck._transfer import record_room
-from commcheck._transfer.gpu.exchange import Exchange, Stretch
-from commcheck._transfer.gpu.staging import move_staged
-from commcheck._transfer.plan import Digests, Payloads, Plan, size_of
-from commcheck._transfer.point_to_point import Hop, messages_of, run_hops
-from commcheck._transfer.shared_memory import stream
+from commcheck._transport import record_room
+from commcheck._transport.gpu.exchange import Exchange, Stretch
+from commcheck._transport.gpu.staging import move_staged
+from commcheck._transport.plan import Digests, Payloads, Plan, size_of
+from commcheck._transport.point_to_point import Hop, messages_of, run_hops
+from commcheck._transport.shared_memory import stream
 
 # Gets the sender's global rank and the next bytes of its payload, which it may change.
 Damage: TypeAlias = Callable[[int, memoryview], None]
@@ -37,7 +37,7 @@ def damaged_transports(damage: Damage | None) -> Iterator[None]:
 
     Small payloads then take a transport too, instead of riding in a record.
     """
-    wrappers: dict[Any, Any] = {record_room: lambda *_: 0, express_broadcast: lambda *_: None}
+    wrappers: dict[Any, Any] = {record_room: lambda *_: 0, small_broadcast: lambda *_: None}
     if damage is not None:
         on_host, on_gpu = _HostTransports(damage), _GpuTransport(damage)
         wrappers |= {stream: on_host.stream, run_hops: on_host.run_hops}
@@ -69,7 +69,7 @@ class _HostTransports:
         senders = [hop.sender for hop in hops if hop.origin is not None]
         intact = self._intact[call] = {s: list(map(np.empty_like, payloads[s])) for s in senders}
         arrivals = {
-            tensor.data_ptr(): _Arrival(call.session.ranks[sender], copy, data)
+            tensor.data_ptr(): _Arrival(call.comm.ranks[sender], copy, data)
             for sender in senders
             for (data, tensor), (copy, _) in zip(
                 messages_of(payloads[sender]), messages_of(intact[sender]), strict=True
@@ -85,15 +85,15 @@ class _HostTransports:
         writers: dict[int, int],
         readers: list[int],
     ) -> Digests:
-        session = call.session
+        comm = call.comm
         passed_on = {s: parts for s, parts in self._intact.pop(call, {}).items() if s in writers}
         digests = stream(call, plan, {**payloads, **passed_on}, writers, readers)
         # All readers share the writer's ring, so one reader's damage needs a ring of its own.
-        for sender in [sender for sender in digests if writers[sender] != session.place]:
+        for sender in [sender for sender in digests if writers[sender] != comm.group_rank]:
             parts = payloads[sender]
             damaged = [part.copy() for part in parts]
             for part in damaged:
-                self._damage(session.ranks[sender], part.data)
+                self._damage(comm.ranks[sender], part.data)
             if not all(map(np.array_equal, damaged, parts)):
                 digests[sender] = _stream_to_self(damaged, parts, plan.chunk_bytes(size_of(parts)))
         return digests
@@ -104,7 +104,7 @@ def _stream_to_self(source: list[Bytes], destination: list[Bytes], chunk_bytes: 
     name = f"/commcheck-{os.urandom(8).hex()}"
     segments = [host.Segment(name, 2, seat, 0) for seat in (0, 1)]
     segments[0].unlink()
-    writing, reading = (host.Rounds(segment, [0, 1]) for segment in segments)
+    writing, reading = (host.SegmentRounds(segment, [0, 1]) for segment in segments)
     writer = host.Stream(writing, [(0, source, chunk_bytes)], [1])
     reader = host.Stream(reading, [(0, destination, chunk_bytes)], [])
     while not reader.pump(0):
@@ -171,7 +171,7 @@ class _GpuTransport:
                         if sender != self._me and start < size:
                             row = rows[sender] if sender in rows else self._direct[sender][start:]
                             arrived = row[: min(stop, size) - start]
-                            _damage_on_gpu(damage, call.session.ranks[sender], arrived)
+                            _damage_on_gpu(damage, call.comm.ranks[sender], arrived)
                     yield stretch
 
         return DamagedExchange

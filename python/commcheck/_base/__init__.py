@@ -1,0 +1,1 @@
+"""What every layer needs. It imports neither torch nor NumPy."""

@@ -1,0 +1,57 @@
+"""The fixed waits, in seconds. They are read when they are used, so a test can change them."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(slots=True)
+class Timings:
+    # Checked calls
+    warn_after: float = 30.0  # the default of COMMCHECK_WARN_AFTER
+    log_failure_after: float = 2.0  # if a rank cannot tell the others of its exception
+    nccl_dump: float = 120.0  # for a later rank's watchdog to fire, and every rank to dump
+    watch_interval: float = 0.25  # between looks for a new default group
+    file_system_delay: float = 65.0  # NFS caches a directory for up to 60 s
+    remove_directory: float = 2.0  # after a failure
+
+    # The store
+    store_request: float = 1.5  # for a request, once a call is failing anyway
+    store_probe: float = 0.5  # the program may be waiting on its connection
+    store_post: float = 0.5  # for a rank's own record to arrive before it gives up
+    neighbour_interval: float = 0.5  # between looks at the processes of this machine
+    release_keys: float = 0.1  # a slow store leaves keys behind rather than delay the program
+    store_host_linger: float = 5.0  # for ranks in a call with the store's host to read its verdict
+    store_host_linger_for_others: float = 0.3  # and for the calls of other groups
+    verdict_life: float = 10.0  # in which another rank may still lack a verdict
+    failover_leader: float = 1.0  # for a subgroup's first rank to open a store
+
+    # Asking where ranks are
+    answer: float = 1.0  # for the watchers' answers
+    report: float = 1.6  # for the rank that asks them
+    follow_waits: float = 0.5  # to follow a chain of waits, beyond `answer`
+    least_answer: float = 0.3  # with less, a rank on a busy machine would seem silent
+    last_word: float = 0.2  # to tell the store's host that this rank has let go
+    answer_life: float = 10.0  # after which nobody reads an answer any more
+    forward_to_first_rank: float = 0.3  # to hand a report to rank 0
+    repeat_report_after: float = 5.0  # rank 0 shows like reports once in this time
+    sigterm_head_start: float = 0.2  # rank 0's, whose log is the one most often shown
+    sigterm_store: float = 0.5  # for a request, once SIGTERM has come
+    sigterm_stall: float = 2.0  # a job that has waited so long is reported as stalled
+
+    # The guard
+    unguarded_ranks: float = 4.0  # at start-up, for ranks that may have no guard
+    monitor_interval: float = 0.1  # between the monitor's looks at the journal
+    first_question: float = 0.4  # after which the ranks are asked about an open call
+    longest_pause: float = 5.0  # between such questions
+    digests: float = 5.0  # strict mode holds a finished call so long for the peers' digests
+    last_hashes: float = 0.5  # at exit, for other hosts' hashes
+    deadlock_after: float = 1.0  # a call that has waited so long is not merely slow to return
+    likely_deadlock_after: float = 5.0  # for a cycle that another thread could open
+    stragglers: float = 2.0  # for ranks to come to a faulty call, so the minority is known
+    stragglers_of_held_call: float = 5.0  # the same in strict mode
+    wake_gloo_after: float = 1.0  # so that all ranks hear of a fault before connections fail
+    end_blocked_rank_after: float = 4.0  # where the backend cannot be woken
+    work_handover: float = 1.0  # just after the launch, only C++ holds a work
+    still_waiting: float = 5.0  # a rank that polled a call, or saw it fail, counts as waiting
+
+
+timings = Timings()

@@ -1,0 +1,1 @@
+"""Host and CUDA arrays as bytes, and their checksums."""

@@ -1,0 +1,96 @@
+"""Decides once per device whether the kernel may be trusted there."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from importlib import import_module
+
+import numpy as np
+
+from commcheck._base import log
+from commcheck._buffers.cuda.host_path import host_digests
+from commcheck._buffers.cuda.library import ArrayLibrary
+from commcheck._buffers.cuda.pending import Job, wait_for_gpu
+
+Kernel = Callable[[int, int, Sequence[tuple[int, int]], int], Job]
+
+_SAMPLE_SIZE = 1 << 20
+# (offset, size): short, misaligned at either end, and several chunks with a partial last one.
+_RANGES = [(0, 1), (3, 9), (0, 0), (16, 4096), (129, 70_001), (0, _SAMPLE_SIZE)]
+# (ranges, chunk size). The last is long enough to get the largest tiles.
+_LAUNCHES = [(_RANGES, 1 << 16), (_RANGES, 1 << 62), ([(5, _SAMPLE_SIZE - 7)] * 130, 1 << 18)]
+
+_lock = threading.Lock()
+_tests: dict[int, Future[None]] = {}
+_trusted: dict[int, Kernel | None] = {}
+_warned: set[str] = set()
+
+
+def trusted_kernel(library: ArrayLibrary, device: int, deadline: float | None) -> Kernel | None:
+    """The kernel if it is built and gives right answers on this device; else None and a warning."""
+    if device not in _trusted:
+        _trusted[device] = _decide(library, device, deadline)
+    return _trusted[device]
+
+
+def _decide(library: ArrayLibrary, device: int, deadline: float | None) -> Kernel | None:
+    try:
+        kernel: Kernel = import_module("commcheck._native_cuda").Launch
+    except ImportError as error:
+        _warn_once(
+            f"its CUDA module is not available ({error}). For the fast path, install the CUDA "
+            "toolkit and reinstall commcheck with `pip install --force-reinstall --no-deps "
+            "--no-cache-dir -C cmake.define.COMMCHECK_CUDA=ON` and the source that you used before"
+        )
+        return None
+
+    with _lock:
+        if device not in _tests:
+            _tests[device] = _in_background(lambda: _self_test(kernel, library, device))
+    test = _tests[device]
+    wait_for_gpu(test.done, device, deadline)
+    if failure := test.exception():
+        _warn_once(
+            f"its kernel failed the self-test on GPU {device} ({failure}). For the fast path, "
+            "build commcheck with a CUDA toolkit that supports this GPU and its driver"
+        )
+        return None
+    return kernel
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """Loading a kernel and allocating can block behind a hung kernel, so the caller must be free
+    to leave. An executor's thread would be joined at exit."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="commcheck-self-test", daemon=True).start()
+    return future
+
+
+def _self_test(kernel: Kernel, library: ArrayLibrary, device: int) -> None:
+    sample = np.random.default_rng(0).integers(256, size=_SAMPLE_SIZE, dtype=np.uint8)
+    with library.on_stream(device, None):
+        on_device = library.upload(sample)
+        base = library.address(on_device)
+        stream = library.handle(library.current_stream(on_device)[1])
+        for ranges, chunk_size in _LAUNCHES:
+            job = kernel(device, stream, [(base + at, size) for at, size in ranges], chunk_size)
+            expected = [host_digests(sample[at : at + size], chunk_size) for at, size in ranges]
+            wait_for_gpu(job.done, device, None)
+            if job.digests() != expected:
+                raise RuntimeError("its checksums differ from the CPU's")
+
+
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        log.warn(
+            f"commcheck copies CUDA arrays to the host to check them, which is slow: {reason}."
+        )

@@ -1,0 +1,1 @@
+"""The `commcheck` and `commcheck-bench` commands."""

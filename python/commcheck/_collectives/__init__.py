@@ -1,1 +1,0 @@
-"""The public collectives on strings, tensors and objects."""

@@ -1,0 +1,233 @@
+"""This process's sessions and watcher, which live as long as its default process group."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from commcheck import _torch
+from commcheck._base import hooks, process, stacks, threads
+from commcheck._base.errors import CommCheckError
+from commcheck._base.timings import timings
+from commcheck._comm import call_status
+from commcheck._comm.communicator import Communicator
+from commcheck._rounds.bootstrap import Bootstrap
+from commcheck._rounds.failover import Failover, Reservation, reserve_stores
+from commcheck._status import termination
+from commcheck._status.watcher import Watcher
+from commcheck._store.client import Connection, StoreClient
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from commcheck._comm.call import Call
+
+
+communicators: dict[int, Communicator] = {}  # by the id of the group
+
+_lock = threading.RLock()
+_world: Registry | None = None
+_last_closed = 0.0
+_inherited: weakref.ref[ProcessGroup] | None = None  # the parent's default group, after a fork
+_parents_state: list[object] = []
+
+
+class Registry:
+    def __init__(self, default: ProcessGroup) -> None:
+        self.default_id = id(default)
+        self._pid = os.getpid()
+        self.watcher: Watcher | None = None
+        self.expects_calls = False  # although it has made none
+        self._reserved: dict[str, Reservation] = {}  # by the key of the group
+        _torch.follow_groups()
+        if default.size() > 1:
+            link = StoreClient(_torch.store_of(default), on_end=_fail_over)
+            who = process.identify(_last_closed)
+            self.watcher = Watcher(link, default.rank(), default.size(), who, self)
+            self._termination = termination.Listener(self.watcher)
+        _when_freed(default, self.close, "destroyed its process group")
+
+    def open(self, group: ProcessGroup) -> Communicator:
+        comm = communicators[id(group)] = Communicator(group, self.watcher)
+        if self.watcher is not None and 1 < comm.size < self.watcher.world_size:
+            comm.failover = Failover(comm, self._reserved)
+        _when_freed(group, self._forget, id(group), weakref.ref(comm))
+        return comm
+
+    def close(self, verb: str) -> None:
+        global _world, _last_closed
+        with _lock:
+            if _world is not self or os.getpid() != self._pid:
+                return
+            for hook in hooks.before_close:
+                hook()
+            _world, _last_closed = None, process.uptime()
+            exit_reason = stacks.name_departure(verb)
+            healthy = exit_reason == verb and not any(
+                s.broken for s in list(communicators.values())
+            )
+            for comm in list(communicators.values()):
+                comm.close(exit_reason)
+            if self.watcher is not None:
+                self._termination.close()
+                if verb != "exited":
+                    self.watcher.let_host_go_first()
+                linger = timings.store_host_linger if healthy else timings.report
+                self.watcher.retire(exit_reason, linger, range(self.watcher.world_size))
+            communicators.clear()
+            self._reserved.clear()
+
+    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]:
+        destroyed = id(_torch.default_group()) != self.default_id
+        return {
+            **call_status.describe(list(communicators.values()), question),
+            "destroyed": destroyed,
+        }
+
+    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None:
+        if self.watcher is not None and (communicators or self.expects_calls):
+            needless = {s.key for s in list(communicators.values()) if not s.rounds.uses_store}
+            self._reserved |= reserve_stores(store, self.watcher, leaver, notice, needless)
+
+    def needs_store(self, leaver: int, waited: float) -> bool:
+        """Whether a call is using the store. One without `leaver` can soon do without."""
+        return any(
+            comm.active
+            and (comm.rounds.uses_store or comm.rounds.closed())
+            and (leaver in comm.group_ranks or waited < timings.store_host_linger_for_others)
+            for comm in list(communicators.values())
+        )
+
+    def keep_reports(self, store: Connection) -> None:
+        for comm in list(communicators.values()):
+            comm.rounds.keep_report(store)
+
+    def _forget(self, group_id: int, reference: weakref.ref[Communicator]) -> None:
+        comm = reference()
+        # The default group's session goes with the world, which still has to speak of it.
+        if comm and communicators.get(group_id) is comm and group_id != self.default_id:
+            del communicators[group_id]
+            comm.close(stacks.name_departure("destroyed the group"))
+
+
+def communicator_of(group: Any) -> Communicator:
+    if group is None:
+        comm = communicators.get(id(_torch.default_group()))
+    else:
+        comm = communicators.get(id(group)) if _torch.is_registered(group) else None
+    return comm or _open(group)
+
+
+def own_call() -> Call | None:
+    """The checked call that this thread is in, if it has other ranks."""
+    calls = (comm.active for comm in list(communicators.values()) if comm.size > 1)
+    return next((call for call in calls if call and call.thread == threading.get_ident()), None)
+
+
+def current_registry() -> Registry | None:
+    """The world of the default group, if there is one. This starts the watcher."""
+    global _world
+    with _lock:
+        default = _torch.default_group()
+        if _world is not None and _world.default_id != id(default):
+            _world.close("destroyed its process group")
+        # shrink_group sets the default group before it registers it.
+        if (
+            _world is None
+            and default
+            and _torch.is_registered(default)
+            and not _is_inherited(default)
+        ):
+            _world = Registry(default)
+            _close_when_child_ends()
+        return _world
+
+
+def _open(group: Any) -> Communicator:
+    default = _torch.default_group()
+    if _torch.in_loader_worker() or _is_inherited(default):
+        raise CommCheckError(
+            "a checked call was made in a DataLoader worker or another forked child. Such a "
+            "process is not a rank: make the call in the process that called init_process_group"
+        )
+    if _torch.is_non_member(group):
+        raise ValueError(f"rank {default.rank() if default else 0} is not a member of this group")
+    if group is not None and not _torch.is_registered(group):
+        raise ValueError(
+            f"group must be a live process group that this rank is a member of, not {group!r}"
+        )
+    with _lock:
+        world = current_registry()
+        if world is not None:
+            group = default if group is None else group
+            return communicators.get(id(group)) or world.open(group)
+    expected = os.environ.get("WORLD_SIZE", "").strip()
+    if expected.isdecimal() and int(expected) > 1:
+        raise CommCheckError(
+            f"WORLD_SIZE is {expected}, but this process has no process group: make checked calls "
+            "after init_process_group and before destroy_process_group"
+        )
+    return Communicator()
+
+
+def _fail_over() -> None:
+    for comm in list(communicators.values()):
+        if comm.failover is not None:
+            comm.failover.start_early()
+
+
+def _when_freed(group: ProcessGroup, action: Callable[..., None], *arguments: object) -> None:
+    finalizer: Any = weakref.finalize(group, action, *arguments)
+    finalizer.atexit = False  # exit has a farewell of its own
+
+
+def _is_inherited(default: ProcessGroup | None) -> bool:
+    return default is not None and _inherited is not None and _inherited() is default
+
+
+@atexit.register
+def _at_exit() -> None:
+    with _lock:
+        if (exit_reason := stacks.name_departure("exited")) != "exited":
+            _announce_crash(exit_reason)
+        if _world is not None:
+            _world.close("exited")
+    threads.settle_at_exit()
+
+
+def _announce_crash(exit_reason: str) -> None:
+    """Other ranks may be waiting in the default group's first call, which this one never made."""
+    if _torch.default_group() is not None:
+        # Refused in a forked child, and by Python 3.12, which starts no thread this late.
+        with contextlib.suppress(RuntimeError):
+            meeting = communicator_of(None).rounds
+            if isinstance(meeting, Bootstrap) and not meeting.has_met():
+                meeting.stay_away(exit_reason)
+
+
+def _close_when_child_ends() -> None:
+    """Forked children of multiprocessing skip atexit, and all of them hide their exception."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _at_exit, exitpriority=-100)
+
+
+def _after_fork() -> None:
+    global _lock, _world, _inherited
+    # Kept, not freed: their destructors would close what the parent still uses.
+    _parents_state.append((_world, communicators.copy()))
+    communicators.clear()
+    _lock, _world = threading.RLock(), None
+    default = _torch.default_group()
+    _inherited = None if default is None else weakref.ref(default)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,1 +1,0 @@
-"""Patterns that frameworks would otherwise write by hand over raw collectives."""

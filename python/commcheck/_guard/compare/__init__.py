@@ -1,0 +1,1 @@
+"""Compares the ranks' calls by their hashes, and words the differences."""

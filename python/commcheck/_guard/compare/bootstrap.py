@@ -1,0 +1,67 @@
+"""The guards of a job find each other by a checked call that no thread of the program waits for."""
+
+from __future__ import annotations
+
+import math
+import threading
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from commcheck import _torch
+from commcheck._comm import Call
+from commcheck._comm.communicator import Communicator
+from commcheck._torch import dispatch
+
+if TYPE_CHECKING:
+    from commcheck._native.host import SegmentRounds
+    from commcheck._status.watcher import Watcher
+
+# Raised whenever marks, letters or accounts change.
+PROTOCOL = 3
+
+
+class Acquaintance(NamedTuple):
+    run: str  # new for each init_process_group, and the same on all ranks
+    rounds: SegmentRounds | None
+    neighbours: dict[int, int]  # the place in `rounds` of each rank that shares memory
+
+
+class Interrupted(Exception):
+    pass
+
+
+class _Greeting(Call):
+    stop: threading.Event
+
+    def wait(self, done: Callable[[float], bool]) -> bool:
+        """Without deadline or warning: a rank that never comes has no guard, which is no fault."""
+        while not done(0.02):
+            if self.stop.is_set():
+                raise Interrupted
+            if self.comm.rounds.closed():
+                return False
+        return True
+
+
+def greet(watcher: Watcher, stop: threading.Event) -> Acquaintance:
+    """Raises Interrupted once `stop` is set, and a CommCheckError if another rank has left."""
+    comm = _private_communicator(watcher, stop)
+    call = _Greeting("the guard's greeting", None, math.inf, PROTOCOL, comm)
+    call.stop = stop
+    with call:
+        (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
+    comm.release_keys()
+    neighbours = {rank: member for member, rank in enumerate(comm.local_ranks)}
+    acquaintance = Acquaintance(run.decode(), comm.rounds.host, neighbours)
+    comm.rounds.host = None  # the segment must not wait for the collector
+    return acquaintance
+
+
+def _private_communicator(watcher: Watcher, stop: threading.Event) -> Communicator:
+    while (group := _torch.default_group()) is None or not dispatch.has_ranks(group):
+        if stop.wait(0.001):
+            raise Interrupted
+    comm = Communicator(group, watcher)
+    comm.key = f"guard/{comm.key}"
+    return comm

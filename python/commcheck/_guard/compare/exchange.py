@@ -1,0 +1,205 @@
+"""Carries marks between ranks: through shared memory on a host, and in letters between hosts.
+
+Marks are hints. That a call is agreed spares it an inquest, and that it differs starts one.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from commcheck._base import log
+from commcheck._base.errors import CommCheckError
+from commcheck._comm import Future
+from commcheck._guard.compare import tally
+from commcheck._guard.compare.bootstrap import Acquaintance, Interrupted, greet
+from commcheck._guard.model.journal import Kind
+from commcheck._guard.model.modes import modes
+from commcheck._native import guard as native
+from commcheck._native.guard import Entry
+from commcheck._store import mailbox
+from commcheck._store.client import Connection, StoreLost
+
+if TYPE_CHECKING:
+    from commcheck._status.watcher import Watcher
+
+_MOST_QUEUED = 8192
+_LETTERS_A_SECOND = 500  # from all ranks together
+
+
+class HashExchange:
+    def __init__(self, watcher: Watcher, size: int, suspect: Callable[[int, str], None]) -> None:
+        """`suspect` gets the key of a call that needs an inquest, and the tally's word for why."""
+        self.run = ""  # until the ranks have met
+        self.met = threading.Event()  # also set if they never will
+        self.interval = max(0.1, size / _LETTERS_A_SECOND)
+        self.tally = tally.HashTally()
+        self._watcher = watcher
+        self._size = size
+        self._suspect = suspect
+        self._known: Acquaintance | None = None
+        self._ledgers: dict[tuple[int, ...], tuple[native.Ledger, int]] = {}
+        self._own: native.Ledger | None = None
+        self._early: collections.deque[Entry] = collections.deque(maxlen=_MOST_QUEUED)
+        self._outbox: collections.deque[Entry] = collections.deque(maxlen=_MOST_QUEUED)
+        self._awaited: dict[int, native.Ledger] = {}  # by key
+        self._lock = threading.Lock()
+        self._due = threading.Event()
+        self._stop = threading.Event()
+        self._listener: Future[None] | None = None
+        self._courier = Future(self._work)
+
+    def post(self, entry: Entry) -> bool:
+        """Returns whether a rank on this host has posted something else. It never waits."""
+        ledger = entry.stream.ledger or self._ledger_of(entry)
+        if ledger is None:
+            with self._lock:
+                if self._known is None:
+                    self._early.append(entry)
+                    return False
+            return self.post(entry)
+        return self.react(entry, ledger.post(entry.mark))
+
+    def react(self, entry: Entry, findings: int) -> bool:
+        if findings & native.HOST_COMPLETE and self._watcher.rank in entry.ranks:
+            self._outbox.append(entry)
+            if modes.strict:
+                self._due.set()
+        if findings & native.CROSSED:
+            self._suspect(entry.key, tally.CROSSED)
+        return bool(findings & native.DIFFERS)
+
+    def agreed(self, entry: Entry, seconds: float = 0.0) -> bool:
+        ledger = entry.stream.ledger or self._ledger_of(entry)
+        key, required_hash = entry.mark[:2]
+        if ledger is None:
+            if seconds and self.met.wait(seconds) and self._known is None:
+                time.sleep(seconds)
+            return False
+        return ledger.agreed(key, required_hash) or (
+            seconds > 0 and ledger.wait_agreed(key, required_hash, seconds)
+        )
+
+    def spans_hosts(self) -> bool:
+        return self._listener is not None and not self._stop.is_set()
+
+    def can_agree(self, entry: Entry) -> bool:
+        """Once closed, it hears nothing from other hosts."""
+        if self._known is None or not self._stop.is_set():
+            return True
+        return self._known.neighbours.keys() >= {*entry.ranks}
+
+    def flush(self) -> None:
+        self._due.set()
+
+    def close(self) -> None:
+        """Ends all use of the store. The ranks of this host can still compare their calls."""
+        if self._stop.is_set():
+            return
+        self._stop.set()
+        self._due.set()
+        self._courier.wait(1.0)
+        if self._listener is not None:
+            with contextlib.suppress(StoreLost):
+                self._watcher.link.run(lambda store: self._send(store, self._watcher.rank, {}))
+                self._listener.wait(1.0)
+                self._watcher.link.run(self._release_keys)
+
+    def _release_keys(self, store: Connection) -> None:
+        """Letters may reach a rank that has closed, so the last one empties all mailboxes."""
+        key = f"guard/{self.run}/closed"
+        if store.add(key, 1) == self._size:
+            for rank in range(self._size):
+                mailbox.remove(store, f"guard/{self.run}/{rank}")
+            store.delete(key)
+
+    def _ledger_of(self, entry: Entry) -> native.Ledger | None:
+        if self._known is None:
+            return None
+        ledger, _ = self._ledgers.get(tuple(entry.ranks)) or self._open(self._known, entry)
+        if entry.stream.kind is not Kind.NEW_GROUPS:  # there each call has members of its own
+            entry.stream.ledger = ledger
+        return ledger
+
+    def _open(self, known: Acquaintance, entry: Entry) -> tuple[native.Ledger, int]:
+        ranks = entry.ranks if self._watcher.rank in entry.ranks else [self._watcher.rank]
+        members = sorted(known.neighbours[rank] for rank in ranks if rank in known.neighbours)
+        if known.rounds is None:
+            ledger = self._own = self._own or native.Ledger.alone()
+        else:
+            ledger = native.Ledger(known.rounds, members, len(members) == len(ranks))
+        return self._ledgers.setdefault(tuple(entry.ranks), (ledger, len(members)))
+
+    def _work(self) -> None:
+        try:
+            known = greet(self._watcher, self._stop)
+            self.run = known.run
+            if len(known.neighbours) < self._size:
+                self._listener = self._watcher.link.start(self._listen, dedicated=True)
+            with self._lock:
+                self._known = known
+            while self._early:
+                entry = self._early.popleft()
+                if self.post(entry):
+                    self._suspect(entry.key, tally.DIFFERS)
+        except (CommCheckError, Interrupted) as error:
+            log.logger.debug("commcheck: the guards have not met: %s", error)
+        finally:
+            self.met.set()
+        if self._listener is not None:
+            with (
+                contextlib.suppress(StoreLost),
+                self._watcher.link.connect(dedicated=False) as store,
+            ):
+                while not self._stop.is_set() and not self._watcher.link.lost:
+                    self._due.wait(self.interval)
+                    self._due.clear()
+                    self._dispatch(store)
+
+    def _dispatch(self, store: Connection) -> None:
+        """Sends this host's complete calls to their judges."""
+        letters: dict[int, list[tally.Share]] = {}
+        for _ in range(len(self._outbox)):
+            entry = self._outbox.popleft()
+            ledger, present = self._ledgers[tuple(entry.ranks)]
+            if mark := ledger.sum(entry.key):
+                self._awaited[mark[0]] = ledger
+                # Ranks that disagree on a new group's members must still meet one judge.
+                judge = 0 if entry.stream.kind is Kind.NEW_GROUPS else entry.ranks[0]
+                letters.setdefault(judge, []).append(tally.Share(mark, present, len(entry.ranks)))
+        if len(self._awaited) > 2 * _MOST_QUEUED:
+            self._awaited = dict(list(self._awaited.items())[-_MOST_QUEUED:])
+        for judge, shares in letters.items():
+            self._deliver(store, judge, {"from": self._watcher.rank, "shares": shares})
+
+    def _deliver(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
+        (self._read if rank == self._watcher.rank else self._send)(store, rank, letter)
+
+    def _send(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
+        mailbox.send(store, f"guard/{self.run}/{rank}", letter)
+
+    def _listen(self, store: Connection) -> None:
+        rank = self._watcher.rank
+        own = f"guard/{self.run}/{rank}"
+        while True:
+            for letter in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
+                if not letter:
+                    return mailbox.remove(store, own)
+                self._read(store, rank, letter)
+
+    def _read(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
+        if "shares" in letter:
+            with self._lock:
+                replies = self.tally.add(letter["from"], letter["shares"])
+            for sender, outcomes in replies.items():
+                self._deliver(store, sender, {"outcomes": outcomes})
+            return
+        for outcome, key, required_hash in letter["outcomes"]:
+            if outcome != tally.AGREED:
+                self._suspect(key, outcome)
+            elif ledger := self._awaited.pop(key, None):
+                ledger.agree(key, required_hash)

@@ -1,0 +1,212 @@
+"""From the ranks' records of one call to a verdict. Pure. A rank may lack a record."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from commcheck._base.text import (
+    clip,
+    message,
+    name_ranks,
+    name_some,
+    ranks_by_value,
+    table,
+    table_of,
+)
+from commcheck._guard.model.descriptions import EVERYBODY
+from commcheck._guard.model.journal import Kind
+from commcheck._native import guard as native
+from commcheck._protocol.mismatch import note_tie, odd_ones_out
+from commcheck._protocol.verdict import DAMAGE, FAILURE, MISMATCH, Verdict
+
+Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see journal.record
+
+
+def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
+    """`where` follows the call's number in titles."""
+    if kind in (Kind.NEW_GROUPS, Kind.RIVALS):
+        return _groups(records)
+    if kind is Kind.DIGESTS:
+        return _payloads(where, records)
+    return (
+        _flaws(where, records)
+        or _arguments(where, records)
+        or _amounts(where, records)
+        or (_refusals(where, records) if kind is Kind.COLLECTIVES else None)
+    )
+
+
+def crossing(where: str, before: Records, after: Records) -> str:
+    """A warning, if some ranks have made two like calls in the opposite order."""
+    ranks = sorted(before.keys() & after.keys())
+    marks = {rank: tuple(after[rank]["mark"]) for rank in ranks}
+    kinds = list({mark[4:]: mark for mark in marks.values()}.values())
+    crossed = {
+        one[4:] for one in kinds for other in kinds if native.merge(one, other)[0] & native.CROSSED
+    }
+    involved = {rank: mark[4:] for rank, mark in marks.items() if mark[4:] in crossed}
+    if not involved:
+        return ""
+    record = after[ranks[0]]
+    headline = (
+        f"{_title(record, where)}: {name_ranks(odd_ones_out(involved))} may have swapped it with "
+        "the call before: the same two lines ran in crossed order"
+    )
+    lines = table_of({r: f"{before[r]['site']}, then {after[r]['site']}" for r in involved})
+    return message(headline, lines + note_tie(involved))
+
+
+def show(record: dict[str, Any]) -> str:
+    details = ", ".join(
+        f"{name}={clip(_show(value), 200)}"
+        for name, value in record["fields"].items()
+        if name != "call"
+    )
+    return f"{record['fields']['call']}({details})"
+
+
+def _show(value: object) -> str:
+    return (
+        f"({', '.join(map(_show, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, list | tuple)
+        else str(value)
+    )
+
+
+def _title(record: dict[str, Any], where: str) -> str:
+    return f"{record['fields']['call']} (call {record['number']}{where})"
+
+
+def _calls(records: Records) -> list[str]:
+    """Each side's call and line."""
+    camps = ranks_by_value({rank: show(record) for rank, record in records.items()})
+    rows = [
+        (r, f"{call} at {name_some(records[i]['site'] for i in r)}") for call, r in camps.items()
+    ]
+    return table(sorted(rows, key=lambda row: -len(row[0])), 6)
+
+
+def _verdict(kind: str, ranks: Iterable[int], headline: str, lines: list[str]) -> Verdict:
+    return Verdict(kind, (), sorted(ranks), message(headline, lines))
+
+
+def _odd_ones(records: Records, facts: Mapping[int, Any]) -> list[int]:
+    roots = {record["fields"].get("root") for record in records.values()}
+    return odd_ones_out(facts, roots.pop() if len(roots) == 1 else None)
+
+
+def _flaws(where: str, records: Records) -> Verdict | None:
+    flawed = {rank: record["flaw"] for rank, record in records.items() if record["flaw"]}
+    if not flawed:
+        return None
+    first = min(flawed)
+    lines = table_of({rank: f"has {text}" for rank, (_, text) in flawed.items()}, 4)
+    cause = f"the backend would misread the layout on {name_ranks(flawed)}"
+    lines = [*_calls(records), *lines, "  Pass .contiguous() tensors."]
+    return _verdict(MISMATCH, flawed, f"{_title(records[first], where)}: {cause}", lines)
+
+
+def _arguments(where: str, records: Records) -> Verdict | None:
+    facts = {rank: record["mark"][1] for rank, record in records.items()}
+    if len(set(facts.values())) < 2:
+        facts = {rank: record["mark"][2] for rank, record in records.items() if record["mark"][2]}
+    if not (odd := _odd_ones(records, facts) if facts else []):
+        return None
+    usual = records[min(records.keys() - odd)]
+    ours, theirs = usual["fields"], [records[rank]["fields"] for rank in odd]
+    names = dict.fromkeys(name for fields in [ours, *theirs] for name in fields)
+    differing = [n for n in names if any(_show(f.get(n)) != _show(ours.get(n)) for f in theirs)]
+    calls = {fields["call"] for fields in [ours, *theirs]}
+    if calls == {"send", "recv"}:
+        differing.remove("call")
+        cause = f"does not match the {ours['call']} of {name_ranks(records.keys() - odd)} in"
+    else:
+        differing = ["operation"] if "call" in differing else differing
+        cause = "disagrees on" if len(odd) == 1 else "disagree on"
+    what = " and ".join(differing) or "number of tensors"
+    headline = f"{_title(usual, where)}: {name_ranks(odd)} {cause} the {what}"
+    return _verdict(MISMATCH, odd, headline, _calls(records) + note_tie(facts))
+
+
+def _broken_links(records: Records) -> dict[tuple[int, int], tuple[str | None, str | None]]:
+    """What was sent and what was received, by sender and receiver, wherever the two differ."""
+    sent, received = (
+        {rank: dict(record[side]) for rank, record in records.items() if record[side] is not None}
+        for side in ("sent", "received")
+    )
+    links = {(sender, to) for to, row in received.items() for sender in row}
+    links |= {(sender, to) for sender, row in sent.items() for to in row}
+    both = {
+        (sender, to): (sent[sender].get(to, sent[sender].get(EVERYBODY)), received[to].get(sender))
+        for sender, to in sorted(links)
+        if sender in sent and to in received
+    }
+    return {link: (one, other) for link, (one, other) in both.items() if one != other}
+
+
+def _amounts(where: str, records: Records) -> Verdict | None:
+    if not (links := _broken_links(records)):
+        return None
+    involved = collections.Counter(rank for link in links for rank in set(link))
+    odd = {max(link, key=lambda rank: (involved[rank], rank)) for link in links}
+    lines = [
+        f"  rank {sender} sends {sent or 'nothing'} to rank {to}, which expects {got or 'nothing'}"
+        for (sender, to), (sent, got) in list(links.items())[:4]
+    ]
+    verb = "disagrees" if len(odd) == 1 else "disagree"
+    title = _title(records[min(odd)], where)
+    what = "split sizes or their dtype" if title.startswith("all_to_all") else "layout"
+    headline = f"{title}: {name_ranks(odd)} {verb} on the {what}"
+    tie = note_tie(dict(enumerate(involved.elements())))
+    return _verdict(MISMATCH, odd, headline, lines + _calls(records) + tie)
+
+
+def _refusals(where: str, records: Records) -> Verdict | None:
+    """Some ranks' backend has refused a call that others' has launched."""
+    refused = {
+        r: each["error"] for r, each in records.items() if each["error"] and not each["launched"]
+    }
+    if not refused or not any(each["launched"] for each in records.values()):
+        return None
+    headline = f"{_title(records[min(refused)], where)} failed on {name_ranks(refused)}"
+    return _verdict(FAILURE, refused, headline, table_of(refused, 4) + _calls(records))
+
+
+def _groups(records: Records) -> Verdict | None:
+    """Only a member can be left waiting, so ranks may differ on a group that they are not in."""
+    lists = {rank: tuple(record["fields"]["ranks"]) for rank, record in records.items()}
+    expected = {members for rank, members in lists.items() if rank in members}
+    rivals = {record["mark"][2] for record in records.values()} - {0}
+    alike = all(lists.get(rank, members) == members for members in expected for rank in members)
+    if alike and len(rivals) < 2:
+        return None
+    odd = odd_ones_out(lists)
+    verb = "creates" if len(odd) == 1 else "create"
+    title = _title(records[odd[0]], "")
+    headline = f"{title}: {name_ranks(odd)} {verb} other groups, or groups in a different order"
+    advice = "  Every rank must call new_group for every group, in the same order."
+    return _verdict(MISMATCH, odd, headline, [*_calls(records), *note_tie(lists), advice])
+
+
+def _payloads(where: str, records: Records) -> Verdict | None:
+    title = _title(records[min(records)], where)
+    sites = table_of({rank: f"at {record['site']}" for rank, record in records.items()}, 4)
+    if links := _broken_links(records):
+        senders, receivers = zip(*links, strict=True)
+        headline = (
+            f"{title}: the payload was corrupted between {name_ranks(senders)} and "
+            f"{name_ranks(receivers)}"
+        )
+        lines = [
+            f"  rank {sender} sent checksum {sent}, and rank {to} received {got}"
+            for (sender, to), (sent, got) in list(links.items())[:4]
+        ]
+        return _verdict(DAMAGE, {*senders, *receivers}, headline, lines + sites)
+    results = {
+        r: each["fields"]["result"] for r, each in records.items() if "result" in each["fields"]
+    }
+    if results and (odd := odd_ones_out(results)):
+        headline = f"{title}: the result is corrupted: it differs on {name_ranks(odd)}"
+        lines = table_of({rank: f"has checksum {text}" for rank, text in results.items()}, 4)
+        return _verdict(DAMAGE, odd, headline, lines + sites + note_tie(results))
+    return None

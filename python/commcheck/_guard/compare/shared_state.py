@@ -1,0 +1,71 @@
+"""The guards' keys in the job's store, and whether the store can be reached."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from commcheck._base.timings import timings
+from commcheck._comm import Future
+from commcheck._store.client import Connection, StoreLost
+
+if TYPE_CHECKING:
+    from commcheck._guard.compare.exchange import HashExchange
+    from commcheck._status.watcher import Watcher
+
+T = TypeVar("T")
+
+
+class SharedState:
+    def __init__(self, watcher: Watcher, exchange: HashExchange, epoch: int) -> None:
+        """`epoch` counts the default groups that this process has had."""
+        self.watcher = watcher
+        self.epoch = epoch
+        self._exchange = exchange
+        self._unanswered: Future[bool] | None = None
+
+    @property
+    def run(self) -> str:
+        """Empty until the guards have met."""
+        return self._exchange.run
+
+    @property
+    def trouble(self) -> str:
+        """Why the store is out of reach, for good or for now."""
+        if self._unanswered is not None and self._unanswered.wait(0):
+            self._unanswered = None
+        return self.watcher.link.lost or ("it gives no answer" if self._unanswered else "")
+
+    def probe(self) -> None:
+        """Finds out whether silence is the store's. If so, nothing is asked until it answers."""
+        if not self.trouble:
+            job = self.watcher.link.start(lambda store: store.has("guard"))
+            if not job.wait(timings.answer):
+                self._unanswered = job
+
+    def request(self, name: str, work: Callable[[Connection, str], T]) -> T:
+        """`work` gets the key of that name. Raises StoreLost."""
+        if trouble := self.trouble:
+            raise StoreLost(trouble)
+        key = f"guard/{self.run or f'{self.watcher.who.restart}-{self.epoch}'}/{name}"
+        return self.watcher.link.run(lambda store: work(store, key))
+
+    def is_first(self, duty: str) -> bool:
+        """True on one of the ranks that ask. Raises StoreLost."""
+        own = uuid.uuid4().bytes
+        return self.request(duty, lambda store, key: store.propose(key, own)) == own
+
+    def take_turn(self, duty: str, seen: int) -> tuple[bool, int]:
+        """Whether no other rank has taken a turn since turn `seen`, and the latest turn."""
+
+        def take(store: Connection, key: str) -> tuple[bool, int]:
+            if (turn := store.add(key, 0)) != seen:
+                return False, turn
+            turn = store.add(key, 1)
+            return turn == seen + 1, turn
+
+        try:
+            return self.request(duty, take)
+        except StoreLost:
+            return True, seen

@@ -1,0 +1,1 @@
+"""Follows up on calls that are not agreed, and gets each fault to the program."""

@@ -1,0 +1,105 @@
+"""What the guard cannot vouch for. There it stands down, and says so once."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from commcheck._base import log, stacks
+from commcheck._base.errors import CommCheckError
+from commcheck._base.text import name_ranks
+from commcheck._guard.compare.shared_state import SharedState
+from commcheck._guard.model.journal import CallSequence, Journal
+from commcheck._guard.model.sites import is_users
+from commcheck._status import first_rank
+from commcheck._store.client import StoreLost
+from commcheck._torch.kernels import forget_routes
+
+_BYPASSED = "only some ranks make calls on the backend object, which the guard cannot count"
+_APART = "the ranks started their guards at different points of the program"
+
+
+class Coverage:
+    def __init__(self, journal: Journal, shared: SharedState, started_late: bool) -> None:
+        self.off = ""  # why nothing is checked any more
+        self.loose_receiver = False  # whether this rank has received a message without a record
+        self.ran_ahead = False  # whether it has finished a call before all guards had started
+        self._started_late = started_late  # after init_process_group
+        self._journal = journal
+        self._shared = shared
+        self._unsaid: collections.deque[tuple[str, str]] = collections.deque()  # topics and texts
+
+    def stand_down(self, lane: CallSequence, reason: str) -> None:
+        """For one backend of one group. It never waits."""
+        if not lane.unchecked:
+            lane.unchecked = reason
+            forget_routes()
+            group = f"the group of {name_ranks(lane.ranks)}" if lane.backend else lane.name
+            self._unsaid.append((lane.name, f"no longer checks {group}: {reason}"))
+
+    def contain(self, error: Exception) -> bool:
+        """Stands down and returns True if `error` is a failure of the guard's own."""
+        # A signal handler raises in whatever code it interrupts.
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if isinstance(error, CommCheckError) or any(map(_is_programs, files)):
+            return False
+        if not self.off:
+            self.off = f"the guard of rank {self._shared.watcher.rank} has failed"
+            forget_routes()
+            log.warn(f"commcheck guard: stands down, and the job runs on: {self.off}", error)
+        return True
+
+    def speak(self) -> None:
+        while self._unsaid:
+            topic, text = self._unsaid.popleft()
+            with contextlib.suppress(StoreLost):
+                if not self._shared.is_first(f"unchecked/{topic}"):
+                    continue
+            first_rank.warn(self._shared.watcher, f"commcheck guard: {text}")
+
+    def has_exact_counts(self) -> bool:
+        lanes = self._journal.streams.copy().values()
+        return not (self.loose_receiver or self.ran_ahead or any(each.bypassed for each in lanes))
+
+    def account(self) -> dict[str, Any]:
+        lanes = self._journal.streams.copy().values()
+        return {
+            "off": self.off,
+            "unchecked": {lane.name: lane.unchecked for lane in lanes if lane.unchecked},
+            "bypassed": {lane.name: lane.bypassed for lane in lanes if lane.bypassed},
+            "loose": self.loose_receiver,
+            "ran_ahead": self.ran_ahead,
+            "started_late": self._started_late,
+        }
+
+    def heed(self, lane: CallSequence, accounts: Mapping[int, dict[str, Any]]) -> bool:
+        """Stands down if the ranks' accounts show that their counts cannot be compared."""
+        ahead, late = (
+            {rank for rank, each in accounts.items() if each[fact]}
+            for fact in ("ran_ahead", "started_late")
+        )
+        if off := next((each["off"] for each in accounts.values() if each["off"]), ""):
+            self.off = off  # that rank has said so
+            forget_routes()
+        elif ahead and late - ahead:
+            self.off = _APART
+            forget_routes()
+            self._unsaid.append(("", f"stands down: {_APART}"))
+        elif len({each["bypassed"].get(lane.name, 0) for each in accounts.values()}) > 1:
+            self.stand_down(lane, _BYPASSED)
+        for each in accounts.values():
+            if reason := each["unchecked"].get(lane.name):
+                self.stand_down(lane, reason)
+        return bool(self.off or lane.unchecked)
+
+
+def _is_programs(filename: str) -> bool:
+    installed = "-packages/" in filename and not filename.startswith(stacks.PACKAGE)
+    return is_users[filename] or (installed and not _is_dependency(filename))
+
+
+def _is_dependency(filename: str) -> bool:
+    return filename.rpartition("-packages/")[2].startswith(("torch/", "numpy/"))

@@ -1,0 +1,138 @@
+"""Sees to it that a fault reaches the program, or else the log and the exit status."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import threading
+from typing import Any, NamedTuple, NoReturn
+
+from commcheck._base import clock
+from commcheck._base import log as _log
+from commcheck._base.errors import CommCheckError
+from commcheck._base.exit import fail_at_exit
+from commcheck._base.text import name_exception
+from commcheck._guard.model.journal import CallSequence, Kind
+from commcheck._native.guard import Entry, State
+from commcheck._protocol.verdict import DAMAGE, MISMATCH, MISSING, Verdict, unpack_verdict
+from commcheck._torch.kernels import forget_routes
+
+
+class GroupFault(NamedTuple):
+    verdict: Verdict
+    stream: str
+    number: int
+    usable: bool  # every rank is holding the call, so all can skip it
+
+    def error(self) -> CommCheckError:
+        error = self.verdict.error()
+        error.group_usable = self.usable
+        return error
+
+    def pack(self) -> list[Any]:
+        return [self.verdict.pack(), *self[1:]]
+
+
+def unpack_fault(packed: Any) -> GroupFault | None:
+    verdict = unpack_verdict(packed[0]) if packed else None
+    return verdict and GroupFault(verdict, *packed[1:])
+
+
+@dataclasses.dataclass
+class Lasting:
+    """A fault that has made a sequence of calls unusable on this rank."""
+
+    fault: GroupFault
+    stream: CallSequence
+    entry: Entry | None  # if this rank has made the call
+    since: float
+    raised: bool = False  # on any thread
+    raised_in_call: bool = False
+
+    def may_have_misled(self, rank: int) -> bool:
+        """Whether the program may have got a wrong value from the call."""
+        entry = self.entry
+        if entry is None or entry.error or self.raised_in_call:
+            return False
+        passed = entry.state is State.DONE or (entry.launched and entry.state is State.UNSEEN)
+        sent = entry.stream.calls.kind is Kind.MESSAGES and entry.ranks[1] == rank
+        return passed and not sent and self.fault.verdict.kind in (MISMATCH, DAMAGE)
+
+
+class Faults:
+    def __init__(self, rank: int) -> None:
+        self.latest: GroupFault | None = None
+        self.lasting: list[Lasting] = []
+        self._rank = rank
+        self._logged: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def undelivered(self) -> GroupFault | None:
+        """A disagreement that the program has not heard of. A call on any group raises it.
+
+        An absence concerns only its own group: the others may be what the program recovers with.
+        """
+        unheard = (each.fault for each in self.lasting if not each.raised)
+        return next((fault for fault in unheard if fault.verdict.kind != MISSING), None)
+
+    def note(self, fault: GroupFault, stream: CallSequence, entry: Entry | None) -> None:
+        with self._lock:
+            if stream.calls.fault is not None or (entry and entry.fault):
+                return
+            if not (fault.usable and entry and entry.held):
+                self.lasting.append(Lasting(fault, stream.calls, entry, clock.now()))
+                stream.calls.fault = fault
+            if entry:
+                entry.fault, entry.settled = fault, True
+            self.latest = fault
+        forget_routes()  # they do not look for faults
+
+    def check(
+        self, stream: CallSequence, entry: Entry | None = None, cause: Exception | None = None
+    ) -> None:
+        """Raises a fault that concerns the calling thread. `cause` is the backend's own error."""
+        if self.latest is None:
+            return
+        fault = (entry and entry.fault) or stream.calls.fault
+        if fault := fault or (self.undelivered if _is_main_thread() else None):
+            if entry:  # A call that has raised is not at fault a second time, however it ends.
+                entry.fault, entry.settled = fault, True
+            self.deliver(fault, entry, cause)
+
+    def deliver(
+        self, fault: GroupFault, entry: Entry | None = None, cause: Exception | None = None
+    ) -> NoReturn:
+        for each in self.lasting:
+            if each.fault is fault:
+                each.raised = True
+                each.raised_in_call |= bool(entry and each.entry and entry.key == each.entry.key)
+        error = fault.error()
+        if cause is None:
+            raise error
+        # Programs tell the backend's errors apart by their text.
+        error.args = (f"{error}\n  The backend raised {name_exception(cause)}",)
+        raise error from cause
+
+    def log(self, fault: GroupFault) -> str:
+        """Not through `logging`, which a program may have silenced. Returns the text."""
+        error = fault.error()
+        text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {error}"
+        if text not in self._logged:
+            self._logged = {text} if len(self._logged) > 100 else self._logged | {text}
+            _log.write(text)
+        return text
+
+    def close(self) -> None:
+        for each in self.lasting:
+            if not each.raised:
+                self.log(each.fault)
+        if any(each.may_have_misled(self._rank) for each in self.lasting):
+            if getattr(sys, "last_value", None) is None:
+                text = "will not exit with status 0, because a wrong value may have been used"
+                _log.write(f"commcheck guard: rank {self._rank} {text}")
+            fail_at_exit()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,312 @@
+"""Asks the ranks for their records of a call, judges them, and tells all of a fault.
+
+Every error of the guard comes from here, and so from full records of the current run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from commcheck._base import clock
+from commcheck._base.process import DEAD
+from commcheck._base.text import message, ranks_by_value
+from commcheck._base.timings import timings
+from commcheck._guard.compare import mismatches
+from commcheck._guard.compare.shared_state import SharedState
+from commcheck._guard.diagnose.call_snapshot import CallSnapshot, with_history
+from commcheck._guard.diagnose.coverage import Coverage
+from commcheck._guard.diagnose.delivery import Faults, GroupFault, unpack_fault
+from commcheck._guard.diagnose.waits import Waits, is_symmetric
+from commcheck._guard.model.journal import Journal, Kind, is_withdrawn, record, title
+from commcheck._native import host
+from commcheck._native.guard import Entry, State
+from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.verdict import MISMATCH, MISSING, Verdict
+from commcheck._status import first_rank, polling
+from commcheck._status.absence_report import write_deadlock
+from commcheck._status.diagnosis import Diagnosis, RankStatus
+from commcheck._status.store_loss import report_store_loss
+from commcheck._status.termination import TERMINATED
+from commcheck._store.client import Connection, StoreLost
+
+
+class Investigator:
+    def __init__(
+        self,
+        shared: SharedState,
+        journal: Journal,
+        coverage: Coverage,
+        faults: Faults,
+        waits: Waits,
+    ) -> None:
+        self._shared = shared
+        self._watcher = shared.watcher
+        self._journal = journal
+        self._coverage = coverage
+        self._faults = faults
+        self._waits = waits
+
+    def answer(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        """The guard's part in the watcher's answer. An empty question asks for last words."""
+        asked = question.get("guard")
+        if asked and self._of_this_run(asked) and (fault := unpack_fault(asked.get("fault"))):
+            self._adopt(fault)
+        numbering = f"guard {self._shared.run or self._shared.epoch}"
+        # Before the counts: a rank that is blocked adds no call.
+        wait = self._waits.describe(numbering, self._coverage.has_exact_counts())
+        call = (asked["stream"], asked["number"]) if asked else ("",) if question else ()
+        account = answer["guard"] = self._account(*call)
+        if self._coverage.off:
+            return
+        answer["counts"][numbering] = {
+            name: sys.maxsize if stream.lane.unchecked else stream.count
+            for name, stream in self._journal.streams.copy().items()
+        }
+        if wait and not answer["wait"]:
+            answer["wait"] = wait.pack()
+        if account["finished"] and (asked or not question.get("group") or not answer["last"]):
+            answer["last"] = account["finished"]
+
+    def suspect(self, entry: Entry) -> None:
+        """Looks into a call whose marks differ. One rank does so for all, if it can."""
+        if self._shared.run and not self._shared.take_turn(f"{entry.key}/inquest", 0)[0]:
+            give_up = clock.now() + self._patience_for(entry) + 2 * timings.answer
+            while clock.now() < give_up and not self._is_judged(entry):
+                time.sleep(0.005)
+        if self._is_judged(entry):
+            return
+        if not self._shared.trouble or entry.description.flaw:
+            self.examine(entry)
+        if (trouble := self._shared.trouble) and not self._is_judged(entry):
+            rank = self._watcher.rank
+            headline = f"{title(entry)}: the ranks on the host of rank {rank} disagree"
+            lines = [
+                f"  rank {rank}  {mismatches.show(record(entry))} at {entry.site.text}",
+                f"  The others cannot be asked without the store: {trouble}",
+            ]
+            if entry.stream.kind is not Kind.NEW_GROUPS and self._coverage.has_exact_counts():
+                self._announce(entry, Verdict(MISMATCH, (), (), message(headline, lines)), ())
+
+    def examine(self, entry: Entry, overdue: bool = False, patience: float = 1.0) -> CallSnapshot:
+        """Notes any fault in the call or those just before it. Settles a call that has none.
+
+        It is `overdue` once the guard is to raise on its own clock.
+        """
+        snapshot = self.take_snapshot(entry, patience)
+        if self._is_judged(entry) or self._find_disagreement(snapshot):
+            return snapshot
+        if absent := self._at_fault(snapshot, overdue):
+            present = (snapshot.accounts.keys() & entry.ranks) - {*absent}
+            verdict = snapshot.with_history(snapshot.report(absent))
+            self._announce(entry, verdict, present, quiet=self._may_be_expected(snapshot, absent))
+        elif entry.state is State.CUT_OFF and (trouble := self._shared.trouble):
+            verdict = report_store_loss(title(entry), self._watcher, entry.ranks, trouble)
+            self._announce(entry, verdict, (), quiet=self._may_be_expected(snapshot, verdict.ranks))
+        elif not snapshot.missing:
+            entry.settled = True
+        elif entry.held and entry.stream.kind is Kind.MESSAGES and snapshot.has_loose_receiver():
+            entry.stream.may_hold = False
+        elif entry.held and self._may_finish_without(snapshot):
+            entry.held = False
+        return snapshot
+
+    def announce_deadlock(self, snapshot: CallSnapshot, diagnosis: Diagnosis) -> None:
+        """Of one that is certain, and that this rank is part of."""
+        entry, waits = snapshot.entry, diagnosis.deadlock
+        accounts = {rank: snapshot.chain[rank].answer["guard"] for rank in waits}
+        verdict = with_history(write_deadlock(diagnosis, snapshot.chain), accounts)
+        calls = ranks_by_value({rank: wait.call[1:] for rank, wait in waits.items()})
+        own = GroupFault(verdict, entry.stream.name, entry.number, False)
+        verdict = self._propose("deadlock/{}/{}".format(*min(calls)), own).verdict
+        for call, ranks in calls.items():
+            self._ask(*call, ranks, fault=GroupFault(verdict, *call, False).pack())
+        self._adopt(GroupFault(verdict, *waits[self._watcher.rank].call[1:], False))
+
+    def warn_of_crossing(self, entry: Entry) -> None:
+        snapshot, give_up = self.take_snapshot(entry), clock.now() + timings.stragglers / 2
+        while snapshot.missing and clock.now() < give_up:
+            time.sleep(0.02)
+            snapshot = self.take_snapshot(entry)
+        before, after = (snapshot.records.get(entry.number - back, {}) for back in (1, 0))
+        if not self._is_judged(entry) and (
+            text := mismatches.crossing(entry.stream.where, before, after)
+        ):
+            first_rank.warn(self._watcher, f"commcheck guard: warning: {text}")
+
+    def take_snapshot(self, entry: Entry, patience: float = timings.answer) -> CallSnapshot:
+        call = entry.stream.name, entry.number
+        statuses = self._ask(*call, self._witnesses(entry), patience)
+        accounts = {self._watcher.rank: self._account(*call)}
+        for rank, status in statuses.items():
+            account = status.answer.get("guard")
+            if account and self._of_this_run(account) and self._is_current(status):
+                accounts[rank] = account
+                fault = unpack_fault(account["fault"])
+                if fault and self._concerns(fault, entry):
+                    self._adopt(fault, entry)
+            elif account or not self._is_current(status):
+                statuses[rank] = RankStatus()
+        if not all(status.answer for status in statuses.values()):
+            self._shared.probe()
+        if self._coverage.heed(entry.stream.lane, accounts):
+            entry.settled = True
+        return CallSnapshot(self._shared, entry, statuses, accounts)
+
+    def _at_fault(self, snapshot: CallSnapshot, overdue: bool) -> list[int]:
+        """The missing ranks whose absence is an error by now."""
+        entry, statuses = snapshot.entry, snapshot.statuses
+        if entry.state is State.CUT_OFF and not self._shared.trouble:
+            absent = snapshot.holding_up()
+        elif entry.state is State.DONE or entry.state is State.IDLE:
+            absent = []
+        else:
+            absent = snapshot.departed()
+        if not absent and entry.held and is_symmetric(entry):  # none can have finished it
+            absent = [rank for rank in snapshot.missing if statuses[rank].state == DEAD]
+        if not absent and overdue and not self._shared.trouble:
+            absent = snapshot.holding_up()
+        if host.is_terminated():  # The whole job may be being cancelled.
+            absent = [
+                r for r in absent if statuses[r].is_gone and statuses[r].exit_reason != TERMINATED
+            ]
+        return absent
+
+    def _may_finish_without(self, snapshot: CallSnapshot) -> bool:
+        """Whether to launch a held call: the missing ranks may be waiting for what follows it."""
+        entry = snapshot.entry
+        blocks_anyway = is_symmetric(entry) and entry.stream.lane.backend == "gloo"
+        if entry.stream.kind is not Kind.COLLECTIVES or blocks_anyway:
+            return False
+        return {*snapshot.are_waiting(), *snapshot.gone} >= {*snapshot.missing}
+
+    def _may_be_expected(self, snapshot: CallSnapshot, absent: Collection[int]) -> bool:
+        """A thread that listens for messages learns of its peer's end through an error."""
+        calling = threading.current_thread()
+        is_listener = calling is not threading.main_thread() and calling.name != "commcheck"
+        exit_reasons = {snapshot.statuses[rank].exit_reason for rank in absent}
+        return is_listener and exit_reasons <= {"exited", "destroyed its process group"}
+
+    def _find_disagreement(self, snapshot: CallSnapshot) -> bool:
+        stream, rank = snapshot.entry.stream, self._watcher.rank
+        for number, records in sorted(snapshot.records.items()):
+            entry = self._journal.find(stream.base + number)
+            if entry is None or entry.fault or is_withdrawn(entry):
+                continue
+            if mismatches.judge(stream.kind, stream.where, {**records, rank: record(entry)}):
+                return self._conclude(entry)
+        return False
+
+    def _conclude(self, entry: Entry) -> bool:
+        stream = entry.stream
+        give_up = clock.now() + self._patience_for(entry)
+        while True:
+            snapshot = self.take_snapshot(entry)
+            records = snapshot.records.get(entry.number, {})
+            awaited = set(self._witnesses(entry)) - records.keys() - snapshot.gone
+            if self._is_judged(entry):
+                return True
+            if not awaited or clock.now() > give_up or self._shared.trouble:
+                break
+            time.sleep(0.02)
+        verdict = mismatches.judge(stream.kind, stream.where, records)
+        if verdict is not None:
+            usable = all(rank in records and records[rank]["held"] for rank in entry.ranks)
+            self._announce(entry, snapshot.with_history(verdict), snapshot.accounts, usable)
+        return verdict is not None
+
+    def _announce(
+        self,
+        entry: Entry,
+        verdict: Verdict,
+        audience: Iterable[int],
+        usable: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        own = GroupFault(verdict, entry.stream.name, entry.number, usable)
+        fault = self._propose(f"{entry.key}/fault", own, quiet)
+        self._ask(entry.stream.name, entry.number, audience, fault=fault.pack())
+        self._faults.note(fault, entry.stream, entry)
+
+    def _propose(self, name: str, own: GroupFault, quiet: bool = False) -> GroupFault:
+        """The first proposal stands, so that all ranks raise the same. Its author logs it."""
+
+        def propose(store: Connection, key: str) -> Any:
+            return unseal(store.propose(key, seal([own.pack(), self._watcher.rank], key)), key)
+
+        packed, author = own.pack(), self._watcher.rank
+        if self._shared.run:
+            with contextlib.suppress(StoreLost):
+                packed, author = self._shared.request(name, propose) or (packed, author)
+        fault = unpack_fault(packed) or own
+        # The launcher ends the others as soon as one rank raises, so the log comes first.
+        if author == self._watcher.rank and not quiet:
+            text = self._faults.log(fault)
+            if not self._shared.trouble:
+                first_rank.forward(self._watcher, text, on_stderr=True)
+        return fault
+
+    def _account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
+        latest, streams = self._faults.latest, self._journal.streams.copy()
+        count = {each: stream.count for each, stream in streams.items() if name in (None, each)}
+        facts = {"count": count, "fault": latest and latest.pack(), **self._credentials()}
+        return self._journal.account(name, number) | self._coverage.account() | facts
+
+    def _ask(
+        self,
+        stream: str,
+        number: int,
+        ranks: Iterable[int],
+        patience: float = timings.answer,
+        **news: object,
+    ) -> dict[int, RankStatus]:
+        question = {"guard": {"stream": stream, "number": number, **self._credentials(), **news}}
+        others = [rank for rank in ranks if rank != self._watcher.rank]
+        patience = 0.0 if self._shared.trouble else patience
+        return polling.look_for(
+            self._watcher, others, question, {}, patience, bool(self._shared.run)
+        )
+
+    def _adopt(self, fault: GroupFault, explained: Entry | None = None) -> None:
+        if stream := self._journal.streams.get(fault.stream):
+            self._faults.note(fault, stream, self._journal.find(stream.base + fault.number))
+        if explained and explained.state is State.CUT_OFF:
+            self._faults.note(fault, explained.stream, explained)
+
+    def _concerns(self, fault: GroupFault, entry: Entry) -> bool:
+        """Whether another rank's fault explains this call. That rank may have left over it."""
+        if fault.usable:
+            return (fault.stream, fault.number) == (entry.stream.name, entry.number)
+        if fault.verdict.kind == MISSING and entry.state is State.DONE:
+            return False
+        return fault.stream == entry.stream.name or entry.state is State.CUT_OFF
+
+    def _is_judged(self, entry: Entry) -> bool:
+        unchecked = self._coverage.off or entry.stream.lane.unchecked
+        return bool(
+            entry.fault or entry.stream.calls.fault or self._faults.undelivered or unchecked
+        )
+
+    def _witnesses(self, entry: Entry) -> Iterable[int]:
+        return range(self._watcher.world_size) if entry.stream.name == "new_group" else entry.ranks
+
+    def _patience_for(self, entry: Entry) -> float:
+        return timings.stragglers_of_held_call if entry.held else timings.stragglers
+
+    def _credentials(self) -> dict[str, Any]:
+        return {"run": self._shared.run, "epoch": self._shared.epoch}
+
+    def _of_this_run(self, credentials: Mapping[str, Any]) -> bool:
+        if self._shared.run and credentials["run"]:
+            return bool(credentials["run"] == self._shared.run)
+        return bool(credentials["epoch"] == self._shared.epoch)
+
+    def _is_current(self, status: RankStatus) -> bool:
+        """Before the ranks have met, another machine's last words may be from an earlier run."""
+        if status.answered or self._shared.run or status.who is None:
+            return True
+        return status.who.machine == self._watcher.who.machine

@@ -1,0 +1,161 @@
+"""What this rank waits for, and how firmly: its part in the diagnosis of a stall."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from commcheck._base import clock, stacks
+from commcheck._base.timings import timings
+from commcheck._guard.model.journal import Journal, Kind, title
+from commcheck._native.guard import Entry, Followed, State
+from commcheck._status.diagnosis import Certainty, Wait
+from commcheck._torch.dispatch import may_wait_for_collective, runs_rpc
+
+# The threads that these packages start never make a collective call.
+_BYSTANDERS = ("commcheck.", "multiprocessing.queues", "torch.utils.data._utils", "tqdm._monitor")
+
+
+class Waiting(NamedTuple):
+    entry: Entry
+    since: float
+    last: float = math.inf  # when the program was last seen at it
+
+
+class Waits:
+    """Only the main thread's waits count: another may listen for a message all day."""
+
+    def __init__(self, rank: int, journal: Journal, followed: dict[int, Followed]) -> None:
+        self.current: Waiting | None = None  # with no time limit of the program's
+        self.unconfirmed: Sequence[Entry] = ()  # calls that some rank is not known to have made
+        self.has_callbacks = False  # they run on the backend's threads, and may make calls
+        self._polled: Waiting | None = None
+        self._failed: Waiting | None = None
+        self._rank = rank
+        self._journal = journal
+        self._followed = followed
+
+    @contextlib.contextmanager
+    def awaiting(self, entry: Entry) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.current = Waiting(entry, clock.now())
+        try:
+            yield
+        finally:
+            self.current = None
+
+    def note_poll(self, entry: Entry) -> None:
+        """Of several calls that are polled in turn, the first is kept."""
+        now, polled = clock.now(), self.polled()
+        if polled is None or polled.entry.key == entry.key:
+            self._polled = Waiting(entry, polled.since if polled else now, now)
+
+    def note_failure(self, entry: Entry) -> None:
+        """Peers fail with it, and must not take this rank for the cause."""
+        self._failed = Waiting(entry, entry.started, clock.now())
+
+    def polled(self) -> Waiting | None:
+        polled = _if_recent(self._polled)
+        return polled if polled and polled.entry.state is not State.DONE else None
+
+    def blocked(self) -> Waiting | None:
+        """The call that the main thread is in, in Python or in C++."""
+        if current := self.current:
+            return current
+        frame = main_frame()
+        if frame is None or not (is_in_guard(frame) or may_wait_for_collective(frame)):
+            return None
+        entries = [each.entry for each in self._followed.copy().values() if not each.opaque]
+        pending = [e for e in [*entries, *self._journal.latest(1)] if e.state is State.PENDING]
+        return Waiting(pending[0], pending[0].started) if pending else None
+
+    def describe(self, numbering: str, may_be_certain: bool) -> Wait | None:
+        certainty = Certainty.BLOCKED
+        if (waiting := self.current) and may_be_certain and self._is_certain(waiting.entry):
+            certainty = Certainty.CERTAIN
+        if not (waiting := waiting or self.blocked() or _if_recent(self._failed)):
+            certainty, waiting = Certainty.POSSIBLE, self.polled() or self._launched()
+        if waiting is None or not waiting.entry.number:
+            return None
+        entry, seconds = waiting.entry, clock.now() - waiting.since
+        call = numbering, entry.stream.name, entry.number
+        root = _only_one_needed(entry, self._rank)
+        return Wait(*call, _needs(entry), title(entry), entry.site.text, seconds, certainty, root)
+
+    def _launched(self) -> Waiting | None:
+        """A call whose end is unseen holds up the device, and so sooner or later the program."""
+        unseen = [entry for entry in self.unconfirmed if entry.state is State.UNSEEN]
+        oldest = min(unseen, key=lambda entry: entry.started, default=None)
+        return Waiting(oldest, oldest.started) if oldest else None
+
+    def _is_certain(self, entry: Entry) -> bool:
+        # Another backend might let the program go on, if strict mode did not hold the call.
+        if entry.timeout == math.inf or (entry.held and entry.stream.lane.backend != "gloo"):
+            return False
+        return not (self._expects_callback(entry) or runs_rpc()) and _is_alone()
+
+    def _expects_callback(self, awaited: Entry) -> bool:
+        others = [each for each in self._followed.copy().values() if each.entry.key != awaited.key]
+        return self.has_callbacks and not all(each.opaque for each in others)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def is_in_guard(innermost: FrameType) -> bool:
+    """If it stays there, it launches a collective or waits for one."""
+    return innermost.f_code.co_filename.startswith(stacks.PACKAGE)
+
+
+def is_symmetric(entry: Entry) -> bool:
+    """Whether no member can finish the call unless all make it."""
+    return entry.description.fields.get("root") is None and entry.description.received is None
+
+
+def _if_recent(waiting: Waiting | None) -> Waiting | None:
+    return waiting if waiting and clock.now() < waiting.last + timings.still_waiting else None
+
+
+def _needs(entry: Entry) -> Sequence[int]:
+    """An empty call needs nobody, and an `all_to_all` only those that send it something."""
+    description, kind = entry.description, entry.stream.kind
+    shape = description.fields.get("shape", ())
+    empty = any(0 in each for each in (shape if isinstance(shape, list) else [shape]))
+    if kind is Kind.DIGESTS or (kind is Kind.COLLECTIVES and empty):
+        return ()
+    if description.fields["call"].startswith("all_to_all") and len(entry.ranks) > 2:
+        return list(description.received or ())
+    return entry.ranks
+
+
+def _only_one_needed(entry: Entry, rank: int) -> int | None:
+    """The root, if the call may finish on this rank without any other member."""
+    fields = entry.description.fields
+    root: int | None = fields.get("root")
+    needs_all = len(entry.ranks) == 2 or (root == rank and fields["call"] in ("gather", "reduce"))
+    return None if needs_all else root
+
+
+def _is_alone() -> bool:
+    main = threading.main_thread().ident
+    # Not in a variable: they include this frame, and the cycle would keep every thread's locals.
+    return all(_is_bystander(f) for ident, f in sys._current_frames().items() if ident != main)
+
+
+def _is_bystander(innermost: FrameType) -> bool:
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(innermost)]
+    own = [module for module in modules if module != "threading"]
+    # An executor's idle worker gets work only from another thread.
+    if own == ["concurrent.futures.thread"]:
+        return True
+    # A callback on the backend's thread may begin in the guard.
+    return "threading" in modules and bool(own) and own[-1].startswith(_BYSTANDERS)

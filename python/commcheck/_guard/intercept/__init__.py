@@ -1,0 +1,1 @@
+"""Puts the guard between the program and torch."""

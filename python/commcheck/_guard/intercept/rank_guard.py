@@ -1,0 +1,257 @@
+"""The guard of one rank, for as long as its default process group lives."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from commcheck import _torch
+from commcheck._base import clock, settings
+from commcheck._base.errors import CommCheckError, MissingRankError
+from commcheck._base.exit import cover_forked_exit
+from commcheck._base.timings import timings
+from commcheck._comm.call import usual_warn_after
+from commcheck._comm.registry import communicators
+from commcheck._guard.compare import tally
+from commcheck._guard.compare.exchange import HashExchange
+from commcheck._guard.compare.shared_state import SharedState
+from commcheck._guard.diagnose.coverage import Coverage
+from commcheck._guard.diagnose.delivery import Faults
+from commcheck._guard.diagnose.investigator import Investigator
+from commcheck._guard.diagnose.monitor import Monitor, Suspicions
+from commcheck._guard.diagnose.works import Works, is_cut_off
+from commcheck._guard.model import descriptions
+from commcheck._guard.model.descriptions import Description
+from commcheck._guard.model.groups import SIMULATED_BACKENDS, Group
+from commcheck._guard.model.journal import CallSequence, Journal, Kind
+from commcheck._guard.model.sites import Site
+from commcheck._native import host
+from commcheck._native.guard import Entry, Followed, State
+from commcheck._torch.dispatch import NewGroup
+from commcheck._torch.kernels import forget_routes
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from commcheck._status.watcher import Watcher
+
+
+class RankGuard:
+    def __init__(self, watcher: Watcher, epoch: int, started_late: bool) -> None:
+        self.rank = watcher.rank
+        self.groups: dict[int, Group] = {}  # by the id of the process group
+        self.journal = Journal()
+        self.faults = Faults(watcher.rank)
+        self.works = Works(self.journal, watcher.rank)
+        suspicions = self._suspicions = Suspicions()
+        self.exchange = HashExchange(watcher, watcher.world_size, suspicions.add)
+        shared = self._shared = SharedState(watcher, self.exchange, epoch)
+        self.coverage = Coverage(self.journal, shared, started_late)
+        self.investigator = Investigator(
+            shared, self.journal, self.coverage, self.faults, self.works.waits
+        )
+        self.monitor = Monitor(
+            *(shared, self.journal, self.exchange, self.investigator),
+            *(self.coverage, self.faults, self.works, suspicions),
+        )
+        self._size = watcher.world_size
+        cover_forked_exit()
+
+    def meet_others(self, all_have_arrived: bool) -> None:
+        """So that the first call is checked like any other. The guards may also meet later."""
+        give_up = clock.now() + timings.unguarded_ranks
+        while not self.exchange.met.wait(0.05) and clock.now() < give_up:
+            pass
+        warn_after = settings.read().warn_after or usual_warn_after(math.inf)
+        self.monitor.census.due = clock.now() + (0 if all_have_arrived else warn_after)
+        if self.exchange.run:
+            self.monitor.census.tick()
+
+    def close(self) -> None:
+        self.contained(self.monitor.close)()
+        self.contained(self.works.close)()
+        self.exchange.close()
+        self.groups.clear()
+
+    def contained(self, step: Callable[..., None], *first: Any) -> Callable[..., None]:
+        """`step`, but a failure of the guard's own makes it stand down instead of raising."""
+        return functools.partial(_contain, self.coverage, step, *first)
+
+    def answer(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        for key, group in self.groups.copy().items():
+            # A rank that was late for that call may never make it.
+            if (comm := communicators.get(key)) and isinstance(comm.broken, MissingRankError):
+                lane, _ = group.lane("cpu")
+                if not lane.fault:
+                    lane.unchecked = "a checked call on it has failed"
+        self.investigator.answer(question, answer)
+
+    def open(self, process_group: ProcessGroup) -> Group | None:
+        """None for a group that has nothing to compare."""
+        if not _torch.is_registered(process_group) or process_group.size() < 2:
+            return None
+        group = Group(process_group, self.journal)
+        if SIMULATED_BACKENDS.intersection(group.backends.values()):
+            return None
+        weakref.finalize(process_group, _drop_group, self.groups, id(process_group))
+        return self.groups.setdefault(id(process_group), group)
+
+    def post(
+        self, stream: CallSequence, description: Description, site: Site, hold: bool, state: State
+    ) -> Entry:
+        """Gives a call its place in the order. Raises if it is known to be at fault."""
+        self.faults.check(stream)
+        entry = self.journal.add(stream.subject(description, site), 0, state)
+        (self.hold if hold else self.compare)(entry)
+        return entry
+
+    def compare(self, entry: Entry) -> None:
+        if self.exchange.post(entry) or entry.description.flaw:
+            self._investigate(entry)
+
+    def hold(self, entry: Entry) -> None:
+        """Compares a call and waits until it is agreed. The monitor finds out why it is not."""
+        entry.held = True
+        try:
+            self.compare(entry)
+            with self.works.waits.awaiting(entry):
+                while self._may_hold(entry) and not self.exchange.agreed(entry, 0.02):
+                    self.check(entry)
+            self.check(entry)
+        except BaseException as error:  # such as Ctrl-C, after which the program may try again
+            if entry.state is State.PENDING and not isinstance(error, CommCheckError):
+                self.journal.withdraw(entry)
+            raise
+        finally:
+            entry.held = False
+
+    def react(self, entry: Entry, findings: int) -> None:
+        if self.exchange.react(entry, findings):
+            self._investigate(entry)
+
+    def compare_later(self, entry: Entry) -> None:
+        """For the backend's own threads, which must neither wait nor raise."""
+        if self.exchange.post(entry):
+            self._suspicions.add(entry.key, tally.DIFFERS)
+
+    def check(self, entry: Entry, cause: Exception | None = None) -> None:
+        if self.faults.latest:
+            self.works.abandon()
+            self.faults.check(entry.stream, entry, cause)
+
+    def wait(self, followed: Followed, *limit: Any) -> bool:
+        try:
+            return self.works.wait(followed, self.check, *limit)
+        except RuntimeError as error:
+            if followed.entry.error and not isinstance(error, CommCheckError):
+                self.contained(self.explain)(followed.entry, error)
+            raise
+
+    def explain(self, entry: Entry, error: Exception) -> None:
+        """Raises in place of a backend's error, if another rank is the cause."""
+        self.works.note_error(entry, error)
+        if entry.state is not State.CUT_OFF:
+            counted = entry.stream.kind in (Kind.COLLECTIVES, Kind.MESSAGES)
+            if counted and not entry.launched and entry.timeout != math.inf:
+                self.journal.withdraw(entry)
+            return
+        known = entry.fault or entry.stream.calls.fault
+        if not known:
+            self.investigator.examine(entry)
+        entry.settled = True
+        if host.is_terminated() and not self.faults.lasting:
+            time.sleep(host.LONGEST_DELAY)  # Without the guard, the signal would have ended it.
+        if known:
+            self.check(entry)
+        elif type(error) is RuntimeError:  # The program may be catching a class of torch's.
+            self.check(entry, error)
+
+    def explain_wait(self, error: RuntimeError) -> None:
+        """For an error from a wait whose work the guard has not followed, or has not seen."""
+        if isinstance(error, CommCheckError) or not is_cut_off(error):
+            return
+        self.works.review()
+        calls = [each for each in self.journal.latest(32) if each.stream.calls is each.stream]
+        failed = [each for each in calls if each.state is State.CUT_OFF]
+        unseen = [each for each in calls[-1:] if each.state is State.UNSEEN]
+        if entries := unseen or failed[-1:]:
+            self.explain(entries[0], error)
+
+    def create_group(self, new: NewGroup, create: Callable[[], Any], site: Site) -> Any:
+        # Most groups are named by a count that all ranks keep, and the others by their members.
+        counted = new.name.isdecimal() and len(new.name) < 10
+        stream = self.journal.stream("new_group" if counted else new.name, Kind.NEW_GROUPS, ())
+        self.faults.check(stream)
+        stream.ranks = tuple(new.ranks)
+        subject = stream.subject(descriptions.new_group(new.ranks), site)
+        entry = self.journal.add(subject, int(new.name) if counted else 0, State.PENDING)
+        entry.timeout = new.timeout
+        has_peers = self.rank in new.ranks and len(new.ranks) > 1
+        entry.settled = not has_peers
+        self.compare(entry)
+        if counted:
+            self._claim_name(entry, has_peers and new.on_gloo)
+        try:
+            with self.works.waits.awaiting(entry):
+                created = create()
+        except Exception as error:
+            self.explain(entry, error)
+            raise
+        entry.state = State.DONE
+        return created
+
+    def note_checked_call(self, name: str, process_group: Any, site: Site) -> None:
+        """Checked calls compare their own arguments, and keep their own deadlines."""
+        process_group = _torch.default_group() if process_group is None else process_group
+        if group := self.groups.get(id(process_group)) or self.open(process_group):
+            stream, _ = group.lane("cpu")
+            if stream.unchecked:
+                return
+            self.faults.check(stream)
+            subject = stream.subject(descriptions.name_only(name, "a checked call"), site)
+            entry = self.journal.add(subject, 0, State.DONE)
+            entry.timeout = math.inf
+            self.compare(entry)
+
+    def note_bypass(self, process_group: ProcessGroup, device: str) -> None:
+        if group := self.groups.get(id(process_group)) or self.open(process_group):
+            group.lane(device)[0].bypassed += 1
+
+    def _claim_name(self, creation: Entry, connects: bool) -> None:
+        """Two groups of one name may each agree within, but Gloo mixes their members up."""
+        stream = self.journal.stream("new_group/rivals", Kind.RIVALS, range(self._size))
+        stream.calls = creation.stream
+        subject = stream.subject(
+            descriptions.claim_to_name(creation.ranks, connects), creation.site
+        )
+        entry = self.journal.add(subject, creation.number, State.IDLE)
+        self.compare(entry)
+
+    def _investigate(self, entry: Entry) -> None:
+        self.investigator.suspect(entry)
+        self.check(entry)
+
+    def _may_hold(self, entry: Entry) -> bool:
+        stream, shared = entry.stream, self._shared
+        if not (entry.held and stream.may_hold) or stream.hurried or entry.settled:
+            return False
+        unchecked = self.coverage.off or stream.lane.unchecked or shared.trouble
+        return bool(shared.run) and not unchecked and self.exchange.can_agree(entry)
+
+
+def _contain(coverage: Coverage, step: Callable[..., None], *arguments: Any) -> None:
+    try:
+        step(*arguments)
+    except Exception as error:
+        if not coverage.contain(error):
+            raise
+
+
+def _drop_group(groups: dict[int, Group], key: int) -> None:
+    """Another group may get its id."""
+    forget_routes()
+    groups.pop(key, None)

@@ -1,0 +1,1 @@
+"""The guard's record of this rank's plain calls."""

@@ -1,0 +1,137 @@
+"""This rank's recent calls, numbered in the sequences in which ranks must agree."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from commcheck import _torch
+from commcheck._guard.model.descriptions import Description, fingerprint
+from commcheck._guard.model.sites import Site
+from commcheck._native import guard as native
+from commcheck._native.guard import Entry, State
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from commcheck._guard.diagnose.delivery import GroupFault
+
+_HISTORY = 8192
+_SHOWN = 3
+_COMPARED = 8
+_BEQUEATHED = 32
+
+
+class Kind(enum.Enum):
+    COLLECTIVES = enum.auto()
+    MESSAGES = enum.auto()  # of one sender to one receiver, under one tag
+    NEW_GROUPS = enum.auto()
+    RIVALS = enum.auto()  # the new groups again, compared across the job: see RankGuard
+    DIGESTS = enum.auto()  # of the calls of another sequence, under their numbers
+
+
+_CROSSABLE = (Kind.COLLECTIVES, Kind.NEW_GROUPS)
+
+
+class CallSequence(native.Sequence):
+    """A sequence of calls. It outlives its group, because a later group may get the same name."""
+
+    def __init__(self, name: str, kind: Kind, ranks: Sequence[int], where: str = "") -> None:
+        super().__init__(fingerprint(name) >> 1)
+        self.name = name
+        self.kind = kind
+        self.ranks = ranks
+        self.where = where  # for titles
+        self.fault: GroupFault | None = None
+        self.calls = self  # the sequence that digests or rivals are of
+        self.digests: CallSequence | None = None
+        self.may_hold = True
+        self.turn = threading.RLock()  # from a message's numbering to its launch
+        self.hurried: set[object] = set()  # calls that want the turn, and must not wait for a peer
+        self.lane = self  # the collectives of the same group and backend, which has the rest
+        self.backend = ""
+        self.group: Callable[[], ProcessGroup | None] = lambda: None
+        self.unchecked = ""  # why the guard has stood down
+        self.bypassed = 0  # calls made on the backend object, which the guard cannot compare
+
+    def timeout(self) -> float | None:
+        """The backend's, in seconds; None if it may have none."""
+        group = self.lane.group()
+        known = group is not None and self.lane.backend in ("gloo", "nccl")
+        return _torch.timeout_of(group, self.lane.backend) if group and known else None
+
+    def subject(self, description: Description, site: Site) -> native.Subject:
+        hashes = description.required_hash, description.optional_hash, description.balance
+        label = site.label if self.kind in _CROSSABLE else 0
+        return native.Subject(self, self.ranks, description, site, *hashes, label)
+
+
+def title(entry: Entry) -> str:
+    return f"{entry.description.fields['call']} (call {entry.number}{entry.stream.where})"
+
+
+def is_withdrawn(entry: Entry) -> bool:
+    """Whether the backend has refused it, and no later call has taken its number yet."""
+    return bool(entry.error) and not entry.launched and entry.number > entry.stream.count
+
+
+def _locate(entry: Entry) -> str:
+    return f"{title(entry)} at {entry.site.text}"
+
+
+def record(entry: Entry) -> dict[str, Any]:
+    fields, _, _, _, sent, received, flaw = entry.description
+    return {
+        "stream": entry.stream.name,
+        "number": entry.number,
+        "fields": {name: value for name, value in fields.items() if value is not None},
+        "mark": entry.mark,
+        "site": entry.site.text,
+        "sent": None if sent is None else list(sent.items()),
+        "received": None if received is None else list(received.items()),
+        "flaw": flaw,
+        "held": entry.held,
+        "launched": entry.launched,
+        "error": entry.error,
+    }
+
+
+class Journal(native.Journal):
+    def __init__(self) -> None:
+        super().__init__(_HISTORY)
+        self.streams: dict[str, CallSequence] = {}
+
+    def stream(self, name: str, kind: Kind, ranks: Sequence[int], where: str = "") -> CallSequence:
+        return self.streams.get(name) or self.streams.setdefault(
+            name, CallSequence(name, kind, ranks, where)
+        )
+
+    def digests_of(self, calls: CallSequence) -> CallSequence:
+        if calls.digests is None:
+            stream = self.stream(f"{calls.name}/digests", Kind.DIGESTS, calls.ranks, calls.where)
+            stream.calls, stream.lane, calls.digests = calls, calls.lane, stream
+        return calls.digests
+
+    def withdraw(self, entry: Entry) -> None:
+        """Frees the number of a call that has sent nothing, for the next one."""
+        entry.state, entry.settled = State.DONE, True
+        if entry.stream.count == entry.number:
+            entry.stream.count -= 1
+
+    def account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
+        """What a peer needs to judge a call; with no `name`, any call once this rank is gone."""
+        if name is None:
+            entries = self.latest(_BEQUEATHED)
+        else:
+            stream = self.streams.get(name)
+            entries = self.up_to(stream, number, _COMPARED) if stream else []
+        calls = [each for each in self.latest(_BEQUEATHED) if each.stream.calls is each.stream]
+        finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
+        finished = [each for each in finished if not each.error]
+        return {
+            "records": [record(entry) for entry in entries],
+            "recent": [_locate(entry) for entry in calls[-_SHOWN:]],
+            "finished": _locate(finished[-1]) if finished else "",
+        }

@@ -1,0 +1,14 @@
+"""The checked barrier."""
+
+from typing import Any
+
+from commcheck._base.settings import Timeout
+from commcheck._comm import Call
+
+
+def safe_barrier(
+    *, group: Any = None, timeout: Timeout = None, tag: str | int | None = None
+) -> None:
+    """Returns once every rank of the group has called it. It waits for no GPU work."""
+    with Call("safe_barrier", group, timeout, tag) as call:
+        call.agree()

@@ -1,0 +1,1 @@
+"""Directories that every rank has proved it shares."""

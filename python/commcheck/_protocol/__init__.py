@@ -1,0 +1,1 @@
+"""What ranks post in a round, and the verdict that follows. Pure."""

@@ -1,0 +1,92 @@
+"""How one rank asks the watchers of others. Each answer has a key of its own, so none is lost."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from commcheck._base import clock, process
+from commcheck._base.process import Identity
+from commcheck._protocol.codec import seal, unseal
+from commcheck._store import mailbox
+from commcheck._store.client import Connection
+
+
+class Registration(NamedTuple):
+    """A watcher's entry in the store, which outlives its rank."""
+
+    who: Identity
+    mailbox: str  # new for each init_process_group
+    exit_reason: str  # why nobody will answer any more
+    answer: dict[str, Any]  # the last words that go with a farewell; else see `ask`
+
+
+def register(store: Connection, rank: int, registration: Registration) -> None:
+    key = f"status/{rank}"
+    store.set(key, seal(registration, key))
+
+
+def read_registration(store: Connection, rank: int) -> Registration | None:
+    key = f"status/{rank}"
+    match unseal(store.peek(key), key):
+        case [list(who), str(box), str(exit_reason), dict(answer)] if len(who) == len(
+            Identity._fields
+        ):
+            return Registration(Identity(*who), box, exit_reason, answer)
+    return None
+
+
+def reply(store: Connection, rank: int, question: dict[str, Any], answer: dict[str, Any]) -> str:
+    """Returns the answer's key, which stays behind if the asker has given up."""
+    key = _answer_key(question["id"], rank)
+    store.set(key, seal(answer, key))
+    return key
+
+
+def ask(
+    store: Connection,
+    me: Identity,
+    ranks: Iterable[int],
+    question: dict[str, Any],
+    until: float,
+    note: Callable[[int, Registration, bool], None] = lambda *_: None,
+) -> dict[int, Registration]:
+    """Returns the registrations of the ranks that have answered by `until`, with their answers.
+
+    `note` gets each registration as it is read, with whether it holds an answer, so that what was
+    learnt counts even if the store then stops.
+    """
+    # A pause of a moment must not cost a rank the store.
+    hopeless = (process.DEAD,) if "leaving" in question else (process.DEAD, process.STOPPED)
+    question = {**question, "id": uuid.uuid4().hex}
+    sent: dict[int, Registration] = {}
+    answered: dict[int, Registration] = {}
+
+    def is_pending(rank: int) -> bool:
+        key = _answer_key(question["id"], rank)
+        if rank in sent and isinstance(answer := unseal(store.peek(key), key), dict):
+            answered[rank] = sent[rank]._replace(answer=answer)
+            note(rank, answered[rank], True)
+            store.delete(key)
+            return False
+        if (found := read_registration(store, rank)) is None:
+            return False
+        note(rank, found, False)
+        if found.exit_reason or found.who.state(me) in hopeless:
+            return False
+        if rank in sent and sent[rank].mailbox != found.mailbox and "leaving" in question:
+            return False  # it has a new default group, which must keep its watcher
+        if rank not in sent or sent[rank].mailbox != found.mailbox:
+            sent[rank] = found
+            mailbox.send(store, found.mailbox, question)
+        return True
+
+    pending, pause = list(ranks), 0.001
+    while pending := [rank for rank in pending if clock.now() <= until and is_pending(rank)]:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
+    return answered
+
+
+def _answer_key(question_id: str, rank: int) -> str:
+    return f"answer/{question_id}/{rank}"

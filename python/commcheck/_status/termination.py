@@ -1,0 +1,113 @@
+"""SIGTERM: the rank says that this is why it ends, and one rank logs where each one was.
+
+The signal's own effect follows within a few seconds. A program's own handler is left alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import uuid
+from typing import TYPE_CHECKING
+
+from commcheck._base import hooks, log
+from commcheck._base.text import message, name_ranks, name_seconds
+from commcheck._base.threads import Future
+from commcheck._base.timings import timings
+from commcheck._native import host
+from commcheck._status import absence_report, polling
+from commcheck._status.diagnosis import RankStatus, diagnose
+from commcheck._store.client import StoreLost
+
+if TYPE_CHECKING:
+    from commcheck._status.watcher import Watcher
+
+TERMINATED = "terminated by SIGTERM"
+
+
+class Listener:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._reader, self._writer = os.pipe()
+        with contextlib.suppress(RuntimeError):  # without a thread, the signal acts at once
+            self._job = Future(self._listen)
+            host.delay_death(self._writer)
+
+    def close(self) -> None:
+        if host.is_terminated():
+            self._job.wait(host.LONGEST_DELAY)
+        host.delay_death(-1)
+        os.write(self._writer, b".")  # a forked child may keep the pipe open
+        os.close(self._writer)
+
+    def _listen(self) -> None:
+        with open(self._reader, "rb", buffering=0) as pipe:
+            while pipe.read(1) == b"!":
+                try:
+                    self._speak_last()
+                finally:
+                    host.let_die()
+
+    def _speak_last(self) -> None:
+        watcher = self._watcher
+        if terminated := host.is_terminated():
+            with contextlib.suppress(StoreLost):
+                watcher.link.run(
+                    lambda s: watcher.register_exit(s, TERMINATED), timings.sigterm_store
+                )
+        explained = [hook() for hook in hooks.before_death]
+        if terminated and not any(explained):
+            time.sleep(timings.sigterm_head_start * (watcher.rank != 0))
+            if self._is_elected():
+                log.write(f"commcheck: {self._report()}")
+            time.sleep(
+                timings.sigterm_head_start * (watcher.rank == 0)
+            )  # until all have had the signal
+
+    def _is_elected(self) -> bool:
+        watcher, own = self._watcher, uuid.uuid4().bytes
+        key = f"terminated/{watcher.who.restart}"
+        with contextlib.suppress(StoreLost):
+            if (
+                watcher.link.run(lambda store: store.propose(key, own), timings.sigterm_store)
+                == own
+            ):
+                return True
+        return watcher.rank == 0
+
+    def _report(self) -> str:
+        watcher, ranks = self._watcher, range(self._watcher.world_size)
+        time.sleep(timings.sigterm_head_start / 2)
+        statuses = polling.look_for(watcher, ranks, {}, {}, timings.sigterm_store, met=False)
+        terminated = [rank for rank in ranks if statuses[rank].exit_reason == TERMINATED]
+        headline = f"{name_ranks([watcher.rank, *terminated])} {TERMINATED}"
+        if not terminated:
+            return headline
+
+        # As they were when the signal came.
+        before = {
+            rank: each._replace(exit_reason="", state=None, answered=True)
+            if rank in terminated
+            else each
+            for rank, each in statuses.items()
+        }
+        waited = {r: wait.seconds for r, each in before.items() if (wait := each.wait)}
+        stalled = [rank for rank, seconds in waited.items() if seconds >= timings.sigterm_stall]
+        diagnosis = diagnose(stalled, before, timings.sigterm_stall)
+        if diagnosis.deadlock:
+            headline += f" in a deadlock of {name_ranks(diagnosis.deadlock)}"
+        elif diagnosis.victims:
+            seconds = name_seconds(max(waited[rank] for rank in diagnosis.victims))
+            awaited = {rank for each in diagnosis.victims.values() for rank in each}
+            headline += f" after waiting {seconds} for {name_ranks(awaited - {*diagnosis.victims})}"
+        order = sorted(ranks, key=lambda rank: rank in waited)
+        stories = {rank: _tell(statuses[rank]) for rank in order}
+        return message(headline, absence_report.table_of_stories(stories, statuses))
+
+
+def _tell(status: RankStatus) -> str:
+    if status.exit_reason != TERMINATED:
+        return absence_report.tell(status) if status.who else "unknown"
+    doing = f"waiting in {wait.title}" if (wait := status.wait) else "running"
+    return f"was {doing}, in\n{status.answer['stack']}"

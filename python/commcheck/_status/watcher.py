@@ -1,0 +1,184 @@
+"""Each rank's watcher answers "where are you?" through the store, whatever the rank is doing.
+
+It sleeps on its mailbox, so an idle job sends no requests.
+"""
+
+import collections
+import contextlib
+import operator
+import threading
+import time
+import uuid
+from collections.abc import Collection, Iterable
+from typing import Any, Protocol
+
+from commcheck._base import clock, hooks, log, process
+from commcheck._base.process import Identity
+from commcheck._base.timings import timings
+from commcheck._native import host
+from commcheck._protocol.codec import seal, unseal
+from commcheck._status import questions
+from commcheck._status.questions import Registration
+from commcheck._store import mailbox
+from commcheck._store.client import Connection, StoreClient, StoreLost
+
+
+class Subject(Protocol):
+    """The rank that a watcher answers for."""
+
+    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]: ...
+    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None: ...
+    def needs_store(self, leaver: int, waited: float) -> bool: ...
+    def keep_reports(self, store: Connection) -> None: ...
+
+
+class Watcher:
+    def __init__(
+        self, link: StoreClient, rank: int, world_size: int, who: Identity, subject: Subject
+    ) -> None:
+        self.link = link
+        self.rank = rank
+        self.who = who
+        self.mailbox = f"mailbox/{uuid.uuid4().hex}"
+        self.registered = threading.Event()
+        self.store_host: int | None = None  # known once it has said that it is leaving
+        self.host_farewell = ""
+        self.world_size = world_size
+        self.subject = subject
+        self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
+        self._stopping = threading.Event()
+        self._neighbours: dict[int, Identity] = {}
+        self._resuming = threading.Lock()
+        self._job = link.start(self._serve, dedicated=True)
+        if not self._job.has_thread:
+            with contextlib.suppress(StoreLost):
+                link.run(self._register)
+
+    def meet_neighbours(self, store: Connection) -> None:
+        """Learns which ranks run on this machine."""
+        key = f"machine/{self.who.machine}"
+        for line in filter(None, store.peek(key).split(b"\n")):
+            match unseal(line, key):
+                case [int(rank), list(fields)] if len(fields) == len(Identity._fields):
+                    if not (who := Identity(*fields)).predates(self.who):
+                        self._neighbours[rank] = who
+
+    def neighbour(self, rank: int) -> Identity | None:
+        return self._neighbours.get(rank)
+
+    def neighbours(self, ranks: Collection[int] | None = None) -> dict[int, str | None]:
+        """The state of the process of each known rank on this machine."""
+        known = self._neighbours.copy()
+        return {r: who.state(self.who) for r, who in known.items() if ranks is None or r in ranks}
+
+    def retire(self, exit_reason: str, linger: float, ranks: Iterable[int]) -> None:
+        """Stops. A host of the store first gives `ranks` up to `linger` seconds to let go of it."""
+        lingers = self.hosts_store()
+
+        def say_goodbye(store: Connection) -> None:
+            self._stopping.set()
+            mailbox.wake(store, self.mailbox)
+            self._job.wait(timings.store_request)
+            self.register_exit(store, exit_reason, stack="")
+            mailbox.remove(store, self.mailbox)
+            self._delete_answers(store, 0.0)
+            if lingers:
+                others = [rank for rank in ranks if rank != self.rank]
+                question = {"leaving": [self.rank, exit_reason], "within": linger}
+                questions.ask(store, self.who, others, question, clock.now() + linger)
+
+        with contextlib.suppress(StoreLost):
+            self.link.run(say_goodbye, linger + 0.1 if lingers else timings.store_request)
+        self.link.close()
+
+    def register_exit(self, store: Connection, exit_reason: str, **facts: object) -> None:
+        """Leaves this rank's last answer in the store, for those that ask later."""
+        answer = {**self._describe({}), **facts}
+        questions.register(
+            store, self.rank, Registration(self.who, self.mailbox, exit_reason, answer)
+        )
+
+    def hosts_store(self) -> bool:
+        return self.link.port is not None and host.listens_on(self.link.port)
+
+    def let_host_go_first(self) -> None:
+        """Or this rank's next init_process_group might reach the server that is about to end."""
+        with contextlib.suppress(StoreLost):
+            hosted = not self.hosts_store() and self.link.run(lambda store: store.has("hosted"))
+            if hosted:
+                self._job.wait(timings.last_word)
+        if self.store_host is not None:
+            time.sleep(0.05)
+
+    def resume(self) -> None:
+        """After its host has left, a store that the program holds on to may still be there."""
+        if self.store_host is None and self._job.has_thread:
+            return
+        with self._resuming:
+            if self.store_host is not None:
+                if not self.link.is_alive(timings.store_request):
+                    raise StoreLost(self.link.lost)
+                self.link.lost, self.store_host = "", None
+            elif self._job.has_thread:
+                return
+            self._job = self.link.start(self._serve, dedicated=True)
+
+    def _register(self, store: Connection) -> None:
+        questions.register(store, self.rank, Registration(self.who, self.mailbox, "", {}))
+        if self.hosts_store():
+            store.set("hosted", b"by a rank")
+        key = f"machine/{self.who.machine}"
+        store.append(key, seal([self.rank, self.who], key))
+        self.meet_neighbours(store)
+        self.registered.set()
+
+    def _serve(self, store: Connection) -> None:
+        self._register(store)
+        while not self._stopping.is_set():
+            asked = mailbox.receive(store, self.mailbox, 0.2, self._stopping)
+            if self._stopping.is_set():
+                return
+            self._delete_answers(store, timings.answer_life)
+            self.meet_neighbours(store)
+            for question in sorted(asked, key=lambda each: "leaving" in each):
+                try:
+                    if "id" in question and "leaving" in question:
+                        return self._let_go(store, question)
+                    if "id" in question:
+                        self._answer(store, question)
+                except StoreLost:
+                    raise
+                except Exception:
+                    log.logger.debug("commcheck: a question goes unanswered", exc_info=True)
+
+    def _answer(self, store: Connection, question: dict[str, Any]) -> None:
+        answer = self._describe(question)
+        answer["neighbours"] = [
+            [r, s] for r, s in self.neighbours().items() if s != process.RUNNING
+        ]
+        self._answers.append((clock.now(), questions.reply(store, self.rank, question, answer)))
+
+    def _describe(self, question: dict[str, Any]) -> dict[str, Any]:
+        answer = self.subject.whereabouts(question)
+        for hook in hooks.on_question:
+            hook(question, answer)
+        return answer
+
+    def _delete_answers(self, store: Connection, age: float) -> None:
+        while self._answers and self._answers[0][0] <= clock.now() - age:
+            store.delete(self._answers.popleft()[1])
+
+    def _let_go(self, store: Connection, question: dict[str, Any]) -> None:
+        leaver, exit_reason = question["leaving"]
+        leaver, start = operator.index(leaver), clock.now()
+        give_up = start + question["within"] - timings.last_word
+        self._describe(question)
+        self.subject.outlive_store(store, leaver, question["id"])
+        while self.subject.needs_store(leaver, clock.now() - start) and clock.now() < give_up:
+            if self._stopping.wait(0.002):
+                return
+        self.subject.keep_reports(store)
+        with self._resuming:
+            self.host_farewell, self.store_host = str(exit_reason), leaver
+            self.link.lost = f"its host, rank {leaver}, {exit_reason}"
+        questions.reply(store, self.rank, question, {})

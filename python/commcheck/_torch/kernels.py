@@ -1,0 +1,162 @@
+"""The kernels through which the guard sees every collective.
+
+A program repeats the same few calls, and Python is slow in the cold caches between them. So a
+kernel has each call planned once, and then only looks its route up.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from commcheck._native.guard import Route, Signer
+from commcheck._torch.dispatch import is_capturing
+from commcheck._torch.dynamo import untraced
+from commcheck._torch.operators import OPERATORS, Dispatched, Reader
+
+Launch = Callable[[], dist.Work | None]
+# By signature: what to call with the arguments.
+_Routes = dict[bytes | None, Callable[..., Any]]
+
+
+class CallPlan(NamedTuple):
+    route: Route
+    repeatable: bool  # for calls from the same place with like arguments
+
+
+class Handlers(NamedTuple):
+    plan: Callable[[Dispatched], CallPlan | None]  # None lets a collective pass unchecked
+    pass_message: Callable[[Dispatched, Launch], None]
+    is_users: Mapping[str, bool]  # by file: the place of a call ends just above the first
+
+
+_C: Any = torch._C
+_BELOW_GUARD = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_REDUCTIONS_ARE_READABLE = any(
+    schema.name == "op" and "c10d.ReduceOp" in str(schema)
+    for schema in _C._jit_get_custom_class_schemas()
+)
+_MOST_ROUTES = 2048
+
+_overheard = threading.local()
+_library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
+_routes: _Routes = {}
+
+
+def forget_routes() -> None:
+    """A plan that another thread is making goes into the old table, and so is forgotten too."""
+    global _routes
+    _routes = {}
+
+
+def intercept_collectives(handlers: Handlers) -> list[str]:
+    """Returns the names of the operators that stay unchecked, because they are not as expected."""
+    unchecked = []
+    sign = Signer(handlers.is_users, torch.Tensor, torch.ScriptObject).sign
+    if not _REDUCTIONS_ARE_READABLE:
+        _overhear_reductions()
+    for qualified in sorted(_C._dispatch_get_all_op_names()):
+        namespace, _, name = qualified.partition("::")
+        if namespace != "c10d":
+            continue
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.c10d, packet), overload or "default")
+        if "ProcessGroup" not in str(op._schema):
+            continue
+        try:
+            reader, redispatch = Reader(op._schema, OPERATORS[name]), op._handle.redispatch_boxed
+            if reader.call in ("send", "recv"):
+                kernel = _message_kernel(reader, redispatch, handlers)
+            else:
+                kernel = _collective_kernel(reader, redispatch, handlers, sign)
+            _library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        except (KeyError, RuntimeError):
+            unchecked.append(qualified)
+    return unchecked
+
+
+def _learn(
+    routes: _Routes,
+    key: bytes | None,
+    plan: CallPlan | None,
+    launch: Callable[..., Any],
+    keyset: Any,
+) -> Callable[..., Any]:
+    if plan is None:
+        return functools.partial(launch, keyset)
+    run = functools.partial(plan.route.run, dist.Work.unbox, launch, keyset)
+    if plan.repeatable and key:
+        if len(routes) >= _MOST_ROUTES:
+            routes.clear()
+        routes[key] = run
+    return run
+
+
+def _collective_kernel(
+    reader: Reader,
+    redispatch: Callable[..., Any],
+    handlers: Handlers,
+    sign: Callable[..., bytes | None],
+) -> Callable[..., Any]:
+    unbox_group, identity = dist.ProcessGroup.unbox, id(reader)
+    group_at, reduction_at = reader.group, reader.reduction
+    method_of = _C.ScriptObject._get_method
+
+    @untraced
+    def kernel(keyset: Any, *given: Any) -> Any:
+        group = unbox_group(given[group_at])
+        if reduction_at is None:
+            reduction = None
+        elif _REDUCTIONS_ARE_READABLE:
+            reduction = method_of(given[reduction_at], "op")()
+        else:
+            reduction = getattr(_overheard, "reduction", None)
+        # The key set tells the tensors' kind of device and of layout.
+        routes, key = _routes, sign(identity, id(group), reduction, keyset.raw_repr(), given)
+        if (run := routes.get(key)) is None or is_capturing():
+            plan = handlers.plan(reader.read(given, group, reduction))
+            run = _learn(routes, key, plan, redispatch, keyset & _BELOW_GUARD)
+        return run(*given)
+
+    return kernel
+
+
+def _message_kernel(
+    reader: Reader, redispatch: Callable[..., Any], handlers: Handlers
+) -> Callable[..., Any]:
+    @untraced
+    def kernel(keyset: Any, *given: Any) -> Any:
+        boxed = None
+
+        def launch() -> dist.Work | None:
+            nonlocal boxed
+            boxed = redispatch(keyset & _BELOW_GUARD, *given)
+            return None if boxed is None else dist.Work.unbox(boxed)
+
+        group = dist.ProcessGroup.unbox(given[reader.group])
+        handlers.pass_message(reader.read(given, group, None), launch)
+        return boxed
+
+    return kernel
+
+
+def _overhear_reductions() -> None:
+    """In torch 2.8 a kernel cannot read its reduction, so Python callers leave a note of theirs."""
+
+    def noting(method: Any) -> Any:
+        @untraced
+        def note(*args: Any, **kwargs: Any) -> Any:
+            reduction = getattr(args[-1], "reduceOp", None)
+            _overheard.reduction = None if reduction is None else int(reduction.op)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                _overheard.reduction = None
+
+        return note
+
+    for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and name[:2] != "__"]:
+        setattr(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name)))

@@ -1,0 +1,219 @@
+// Threads stand for the ranks of one host, so that the sanitizers see all sides of a segment.
+// Linked with --wrap=mmap,--wrap=munmap: ThreadSanitizer tells memory apart by its address, so
+// every "rank" must get the same mapping.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "crc32c/crc32c.h"
+#include "host/relay.h"
+#include "host/stream.h"
+
+#define CHECK(condition) \
+  ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
+
+using namespace commcheck;
+using namespace commcheck::host;
+using namespace std::chrono_literals;
+
+namespace {
+
+constexpr size_t kRanks = 3;
+constexpr size_t kBoardBytes = 256;
+void* mapping = nullptr;
+size_t mapped_bytes = 0;
+int mappers = 0;
+
+std::vector<std::unique_ptr<Rounds>> new_host() {
+  std::vector<size_t> seats(kRanks);
+  std::iota(seats.begin(), seats.end(), 0);
+  const std::string name = "/commcheck-stress-" + std::to_string(getpid());
+  std::vector<std::unique_ptr<Rounds>> ranks;
+  for (size_t seat : seats) {
+    auto segment = std::make_shared<Segment>(name, kRanks, seat, kBoardBytes);
+    ranks.push_back(std::make_unique<Rounds>(segment, seats));
+  }
+  return ranks;
+}
+
+template <typename Body>
+void on_each_rank(Body body) {
+  const auto ranks = new_host();
+  std::vector<std::thread> threads;
+  for (const auto& rounds : ranks) threads.emplace_back(body, std::ref(*rounds));
+  for (auto& thread : threads) thread.join();
+}
+
+std::string noise(size_t seed, size_t size) {
+  std::string data(size, 0);
+  for (size_t at = 0; at < size; at += 61) data[at] = static_cast<char>(seed * 31 + at % 251);
+  return data;
+}
+
+void meet(Rounds& rounds) {
+  const size_t number = rounds.number() + 1;
+  rounds.post({"signature", noise(number + rounds.own(), number * 37 % 4097), "site"});
+  CHECK(rounds.wait(100));
+  RecordSlot copy;
+  for (size_t member = 0; member < kRanks; ++member) {
+    const auto record = rounds.read(member, copy);
+    CHECK(record && record->payload == noise(number + member, number * 37 % 4097));
+  }
+}
+
+void rounds_and_verdicts(Rounds& rounds) {
+  for (size_t turn = 0; turn < 500; ++turn) {
+    meet(rounds);
+    if (rounds.own() == 0) rounds.publish(noise(turn, turn % kBoardBytes));
+    CHECK(rounds.wait_published(100) && rounds.published() == noise(turn, turn % kBoardBytes));
+  }
+}
+
+void streams(Rounds& rounds) {
+  std::mt19937 shared_dice(1), own_dice(rounds.own());
+  for (size_t turn = 0; turn < 12; ++turn) {
+    std::vector<std::string> sent, held;
+    for (size_t sender = 0; sender < kRanks; ++sender) {
+      const size_t size = turn == 0 && sender == 0 ? 9 << 20 : shared_dice() % (64 << turn % 6 * 3);
+      sent.push_back(noise(turn + sender, size));
+      held.push_back(sender == rounds.own() ? sent.back() : std::string(size, '?'));
+    }
+    std::vector<Stream::Lane> lanes;
+    std::vector<size_t> readers;
+    for (size_t sender = 0; sender < kRanks; ++sender) {
+      char* data = held[sender].data();
+      const size_t size = held[sender].size(), cut = own_dice() % (size + 1);
+      lanes.push_back(
+          {sender, {{data, cut}, {data, 0}, {data + cut, size - cut}}, 2 * kPieceBytes});
+      if (sender != rounds.own()) readers.push_back(sender);
+    }
+    meet(rounds);
+    Stream stream(rounds, lanes, readers);
+    CHECK(stream.pump(100) && held == sent);
+    for (const auto& lane : stream.lanes()) {
+      for (size_t chunk = 0; chunk < lane.digests.size(); ++chunk) {
+        const auto bytes = sent[lane.sender].substr(chunk * lane.chunk_bytes, lane.chunk_bytes);
+        CHECK(lane.digests[chunk] == crc32c::extend(0, bytes.data(), bytes.size()));
+      }
+    }
+  }
+}
+
+// However arrivals and giving up interleave, all ranks stop at one round and with one report.
+void giving_up() {
+  for (size_t trial = 0; trial < 60; ++trial) {
+    uint64_t stopped_at[kRanks];
+    std::string reports[kRanks];
+    std::atomic<int> claims{0};
+    on_each_rank([&](Rounds& rounds) {
+      do {
+        rounds.post({"s", "", ""});
+      } while (rounds.wait(rounds.number() > trial ? 0 : 100) || !rounds.give_up());
+      stopped_at[rounds.own()] = rounds.number();
+      claims += rounds.claim(1, 1);
+      rounds.set_exit_reason("bye");
+      rounds.propose_report(std::to_string(rounds.own()));
+      reports[rounds.own()] = rounds.report();
+      CHECK(rounds.exit_reason((rounds.own() + 1) % kRanks).size() <= 3);
+    });
+    for (size_t rank = 0; rank < kRanks; ++rank) {
+      CHECK(stopped_at[rank] == stopped_at[0] && reports[rank] == reports[0] && claims == 1);
+    }
+  }
+}
+
+// Whatever is in the segment, reading it stays within bounds and accepts no record.
+void garbage() {
+  const auto ranks = new_host();
+  Rounds& rounds = *ranks[0];
+  std::mt19937 dice(2);
+  const auto scribble = [&](void* start, size_t size) {
+    const unsigned mask = dice() % 2 ? 0xff : 0x03;
+    for (size_t at = 0; at < size; ++at) static_cast<unsigned char*>(start)[at] = dice() & mask;
+  };
+  RecordSlot copy;
+  for (size_t trial = 0; trial < 3000; ++trial) {
+    rounds.post({"s", "p", ""});
+    Seat& seat = rounds.seat(1);
+    for (RecordSlot& slot : seat.records) scribble(&slot, 64);
+    scribble(&seat.exit_reason, 4);
+    scribble(&seat.report, 4);
+    auto& header = *static_cast<Header*>(mapping);
+    scribble(&header.board_size, 8);
+    header.board_round = rounds.number();
+    header.reporter = dice() % 8;
+    CHECK(!rounds.read(1, copy) && rounds.published().size() <= kBoardBytes);
+    CHECK(rounds.exit_reason(1).size() < kNoteBytes && rounds.report().size() < kNoteBytes);
+  }
+}
+
+// Each side sees what the other wrote, whether it was awake or asleep, and no turn is lost.
+void relays() {
+  constexpr uint64_t kTurns = 2000;
+  const auto dawdle = [](bool now) { std::this_thread::sleep_for(now * 3ms); };
+  Relay relay;
+  uint64_t asked = 0, answered = 0;
+  std::thread helper([&] {
+    for (uint64_t finished = 0; finished <= kTurns; ++finished) {
+      relay.finish(finished);
+      dawdle(finished % 97 == 0);
+      answered = asked;
+    }
+  });
+  for (uint64_t turn = 1; turn <= kTurns; ++turn) {
+    dawdle(turn % 89 == 0);
+    asked = turn;
+    CHECK((turn % 2 && relay.run(turn, 0)) || relay.run(turn, 100));
+    CHECK(answered == turn && relay.run(turn - 1, 0));
+  }
+  relay.run(kTurns + 1, 0);
+  helper.join();
+}
+
+// How many of `waits` yield, if every `period`-th yield loses the core.
+int yields_of(YieldPolicy& policy, int waits, int period) {
+  int yields = 0;
+  while (waits-- > 0) {
+    if (policy.next_wait_yields() && ++yields % period == 0) policy.lost_the_core();
+  }
+  return yields;
+}
+
+// A busy neighbour soon stops the yielding, but not for good, and a rare hiccup hardly does.
+void yielding() {
+  for (int period : {1, 2, 10}) {
+    YieldPolicy policy;
+    CHECK(yields_of(policy, 10'000, period) / period <= 15);
+    CHECK(yields_of(policy, 10'000, INT_MAX) >= 10'000 - 1024);
+    CHECK(yields_of(policy, 10'000, 1000) >= 9'900);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+void* __real_mmap(void*, size_t, int, int, int, off_t);
+int __real_munmap(void*, size_t);
+
+void* __wrap_mmap(void* at, size_t size, int access, int flags, int file, off_t offset) {
+  if (mappers++ == 0) mapping = __real_mmap(at, mapped_bytes = size, access, flags, file, offset);
+  return mapping;
+}
+
+int __wrap_munmap(void*, size_t) { return --mappers ? 0 : __real_munmap(mapping, mapped_bytes); }
+}
+
+int main() {
+  on_each_rank(rounds_and_verdicts);
+  on_each_rank(streams);
+  giving_up();
+  garbage();
+  relays();
+  yielding();
+  std::puts("stress: ok");
+}

@@ -1,0 +1,110 @@
+"""Hosts as network namespaces, each with its own /dev/shm."""
+
+import os
+import subprocess
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import netns
+import strikes
+from commcheck import (
+    CorruptionError,
+    MissingRankError,
+    safe_all_gather,
+    safe_barrier,
+    safe_broadcast,
+)
+from commcheck._comm import hosts_of
+from verdicts import attempt, one_verdict
+
+
+def exchange(rank):
+    gathered = safe_all_gather(torch.full((500_000,), rank))
+    assert [t.unique().tolist() for t in gathered] == [[r] for r in range(len(gathered))]
+    assert (safe_broadcast(torch.full((500_000,), rank), 1) == 1).all()
+    return hosts_of(), os.listdir("/dev/shm")
+
+
+def test_ranks_that_share_a_name_but_not_memory_are_two_hosts():
+    with netns.Network([netns.HostSpec(hostname="twin")] * 2) as net:
+        assert net.run(exchange, 4) == [([[0, 1], [2, 3]], [])] * 4
+
+
+def test_a_small_full_or_read_only_shm_gives_the_store_route():
+    specs = [
+        netns.HostSpec(shm_size="64m"),
+        netns.HostSpec(shm_size="80m"),
+        netns.HostSpec(shm_read_only=True),
+    ]
+    with netns.Network(specs) as net:
+        net.hosts[1].run("fallocate", "-l", "80MiB", "/dev/shm/filler")
+        for rank, (hosts, files) in enumerate(net.run(exchange, 6)):
+            assert hosts == [[r] for r in range(6)]
+            assert [name for name in files if name != "filler"] == [], rank
+
+
+def test_a_bit_flipped_on_the_wire():
+    with netns.Network(2) as net:
+
+        def body(rank):
+            data = torch.ones(4096) * (rank == 0)
+            outcome = attempt(safe_broadcast, data)
+            assert torch.equal(safe_broadcast(data), torch.ones(4096))
+            return outcome
+
+        net.flip_bit(*net.hosts)
+        text = one_verdict(net.run(body, 4), CorruptionError, [0, 2, 3])
+        assert "ranks 2-3  wrong data from rank 0 within bytes 0-16383" in text
+        assert net.flips() == 1
+
+
+@pytest.mark.parametrize("when", ["before", "in a transfer"])
+def test_a_partition(when):
+    with netns.Network(3) as net:
+
+        def body(rank):
+            data = torch.ones(8 << 20)
+            safe_barrier()
+            if rank == 2 and when == "before":
+                time.sleep(0.2)
+                net.partition(net.hosts[2])
+            elif rank == 2:
+                strikes.in_transfer(lambda: net.partition(net.hosts[2]))
+            return attempt(safe_broadcast, data, timeout=2)
+
+        *inside, (error, seconds) = net.run(body)
+    assert "not answering" in one_verdict(inside, MissingRankError, [2], within=5)
+    assert type(error) is MissingRankError and error.ranks == () and seconds < 5
+
+
+def test_a_broken_link_between_ranks_that_both_reach_the_store():
+    with netns.Network(3) as net:
+
+        def body(rank):
+            safe_barrier()
+            if rank == 0:
+                net.partition(net.hosts[0], net.hosts[2])
+            safe_barrier()
+            return attempt(safe_broadcast, torch.ones(5000), timeout=1)
+
+        results = net.run(body, store_place=net.switch.place)
+    text = one_verdict(results, MissingRankError, [0, 2], within=4)
+    assert "rank 2  receiving from rank 0" in text
+
+
+def test_killing_every_rank_leaves_no_segment_and_none_is_open_to_others():
+    def body(rank):
+        safe_barrier()
+        links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        (link,) = [p for p in links if "/dev/shm/commcheck-" in os.path.realpath(p)]
+        assert (os.stat(link).st_mode & 0o777, os.stat(link).st_nlink) == (0o600, 0)
+        dist.barrier()
+        time.sleep(0.2)
+        strikes.strike(strikes.KILL)
+
+    with netns.Network(1) as net:
+        net.run(body, 3, may_die=range(3))
+        assert subprocess.check_output([*net.hosts[0].prefix, "ls", "-A", "/dev/shm"]) == b""
