@@ -1,6 +1,8 @@
+import compileall
 import contextlib
 import functools
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,7 +20,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, every rank and command would compile what it imports.
+    for folder in ("python", "tests"):
+        compileall.compile_dir(config.rootpath / folder, quiet=2, rx=re.compile(r"/test_\w+\.py$"))
     # mmengine imports yapf, whose first import writes a cache that another rank may read half done.
     with contextlib.suppress(ImportError):
         import yapf  # noqa: F401

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from commcheck._base.timings import timings
 from commcheck.testing import DeadRank, run_ranks
 from commcheck.testing._launch import _environments, launch
 
@@ -135,6 +136,15 @@ def test_stores_listen_on_loopback_where_asked(store, host, init):
 def test_group_timeout():
     gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
     assert gloo.options._timeout == timedelta(seconds=77)
+
+
+def answer_seconds(rank):
+    return timings.answer  # a lambda would carry the caller's object with it
+
+
+def test_timings_are_changed_in_the_ranks_of_one_run():
+    assert launch(answer_seconds, 1, timings={"answer": 0.125}) == [0.125]
+    assert launch(answer_seconds, 1) == [timings.answer]
 
 
 def test_preload():

@@ -53,8 +53,9 @@ def shareable_imports() -> Iterator[list[str]]:
         os.environ.__class__ = plain_environ
         if builtins.__import__ is watched_import:  # else a module has hooked in behind us
             builtins.__import__ = plain_import
-    if _thread_count() <= threads and not _uses_gpu_driver():
-        names += (n for n in installed_modules() if n not in loaded and not is_personal(n))
+    new = installed_modules([n for n in list(sys.modules) if not (n in loaded or is_personal(n))])
+    if new and _thread_count() <= threads and not _uses_gpu_driver():
+        names += new
 
 
 def _being_imported() -> set[str]:

@@ -32,6 +32,7 @@ class Job:
     store: StoreKind
     init: bool
     group_timeout: float | None
+    timings: dict[str, float]
     preload: tuple[str, ...]
     may_die: frozenset[int]
     abandon: frozenset[int]

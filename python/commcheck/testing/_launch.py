@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, get_args
 
@@ -29,6 +29,7 @@ def launch(
     store: StoreKind = "agent",
     init: bool = True,
     group_timeout: float | timedelta | None = None,
+    timings: Mapping[str, float] | None = None,
     preload: Iterable[str] = (),
     may_die: Iterable[int] = (),
     abandon: Iterable[int] = (),
@@ -42,6 +43,7 @@ def launch(
     init: if false, `fn` calls `init_process_group` itself, with the address in
         COMMCHECK_TEST_INIT_METHOD. The TCP stores also work with "env://".
     group_timeout: the process group's time-out; torch's default if None.
+    timings: values for fields of `_base.timings` in the ranks, such as {"stragglers": 0.2}.
     preload: modules that the server imports before it forks. They stay loaded for later runs.
     may_die: ranks that may die or stay stopped. The result of one that does is a `Lost`.
     abandon: the same, and these are killed once the others have ended, so they may also hang.
@@ -83,6 +85,7 @@ def launch(
         store=store,
         init=init,
         group_timeout=None if group_timeout is None else _seconds("group_timeout", group_timeout),
+        timings=dict(timings or {}),
         preload=(*(["pytest"] if "pytest" in sys.modules else []), *preload, *_learned),
         may_die=may_die,
         abandon=abandon,

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from commcheck._base import hooks
+from commcheck._base.timings import timings
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
@@ -91,6 +92,8 @@ def live(job: Job, rank: int, links: Links) -> None:
 
 def _run(job: Job, rank: int, links: Links) -> Outcome:
     _become_like_caller(job, rank, links.rendezvous)
+    for name, seconds in job.timings.items():
+        setattr(timings, name, seconds)
     with shareable_imports() as imported:
         fn = job.parcel.open()
     if job.gpus:

@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import sys
+import weakref
 from multiprocessing.connection import Connection
 
 from commcheck.testing import _linux
@@ -34,10 +35,13 @@ def serve(control: socket.socket, caller: int) -> None:
 
 def _start(job: Job, connection: Connection, control: socket.socket) -> None:
     sys.path[:] = job.sys_path
-    for name in job.preload:
+    for name in ("commcheck._ops", "commcheck._guard", *job.preload):
         # A rank that needs the module meets the same error, and reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    # Or every rank would unregister torch's operators at its exit, which is slow.
+    for finalizer in vars(weakref.finalize)["_registry"]:
+        finalizer.atexit = False
     gc.freeze()  # or each rank's first full collection copies most of the heap
     main = functools.partial(_become_supervisor, job, connection, control)
     _linux.fork(main, on_parent_death=signal.SIGTERM)

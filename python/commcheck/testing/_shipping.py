@@ -14,7 +14,7 @@ import pickle
 import site
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -65,9 +65,9 @@ def pack(value: object) -> Parcel:
     return Parcel(buffer.getvalue(), _sources(pickler.modules), pickler.cells)
 
 
-def installed_modules() -> list[str]:
-    """The loaded modules that belong to Python or to an installed package, in import order."""
-    return [name for name, spec in _specs().items() if (spec.origin or "").startswith(_INSTALLED)]
+def installed_modules(names: Iterable[str]) -> list[str]:
+    """Those of the loaded modules that belong to Python or to an installed package."""
+    return [n for n, spec in _specs(names).items() if (spec.origin or "").startswith(_INSTALLED)]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -105,10 +105,10 @@ def _is_misnamed_global(function: FunctionType) -> bool:
     )
 
 
-def _specs() -> dict[str, ModuleSpec]:
+def _specs(names: Iterable[str]) -> dict[str, ModuleSpec]:
     specs = {}
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), ModuleType):
+    for name in names:
+        if issubclass(type(module := sys.modules.get(name)), ModuleType):
             # Plain attribute access would make a lazy module load.
             spec = object.__getattribute__(module, "__dict__").get("__spec__")
             if spec is not None and spec.name == name:
@@ -117,7 +117,7 @@ def _specs() -> dict[str, ModuleSpec]:
 
 
 def _sources(used: set[str]) -> dict[str, _Source]:
-    specs = _specs()
+    specs = _specs(list(sys.modules))
     sources = {}
     for name, spec in specs.items():
         file = spec.origin or ""
