@@ -18,10 +18,10 @@ class CommCheckError(RuntimeError):
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
-            cls.__module__ = __package__  # tracebacks and pickles use the public name
+            cls.__module__ = "commcheck"  # tracebacks and pickles use the public name
 
 
-CommCheckError.__module__ = __package__
+CommCheckError.__module__ = "commcheck"
 
 
 class MismatchError(CommCheckError):
