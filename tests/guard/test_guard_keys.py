@@ -16,7 +16,7 @@ def test_the_guards_greeting_and_letters_leave_no_keys():
         if rank == 0:
             exchange.close()
         dist.barrier()
-        watcher.link.run(lambda store: exchange._send(store, 0, {"outcomes": []}), 30)
+        watcher.client.run(lambda store: exchange._send(store, 0, {"outcomes": []}), 30)
         dist.barrier()
         exchange.close()
         dist.barrier()

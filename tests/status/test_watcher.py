@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from commcheck._base import clock, process
+from commcheck._base import process
+from commcheck._base.deadline import Deadline
 from commcheck._status import questions
 from commcheck._status.watcher import Watcher
 from commcheck._store import mailbox
@@ -31,8 +32,8 @@ def watcher():
 
 
 def echo(watcher, number):
-    with watcher.link.connect() as store:
-        answers = questions.ask(store, watcher.who, [0], {"number": number}, clock.now() + 30)
+    with watcher.client.connect() as store:
+        answers = questions.ask(store, watcher.who, [0], {"number": number}, Deadline(30))
     return answers[0].answer["echo"]
 
 
@@ -46,12 +47,12 @@ def test_a_malformed_question_does_not_end_the_watcher(watcher):
         {"id": "e", "leaving": ["one", "exited"], "within": 1, "number": 1},
         ["no mapping"],
     ]
-    with watcher.link.connect() as store:
+    with watcher.client.connect() as store:
         store.append(watcher.mailbox, b"no seal")
         for number, question in enumerate(malformed):
             mailbox.send(store, watcher.mailbox, question)
             assert echo(watcher, number) == number
-    assert echo(watcher, -1) == -1 and not watcher.link.lost
+    assert echo(watcher, -1) == -1 and not watcher.client.lost
 
 
 def test_concurrent_questions_all_get_their_own_answers(watcher):
@@ -62,7 +63,7 @@ def test_concurrent_questions_all_get_their_own_answers(watcher):
 def test_a_sender_that_is_killed_halfway_holds_up_nobody(watcher):
     def send_and_die():
         mailbox.wake = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        with StoreClient(dist.TCPStore("127.0.0.1", watcher.link.port)).connect() as store:
+        with StoreClient(dist.TCPStore("127.0.0.1", watcher.client.port)).connect() as store:
             mailbox.send(store, watcher.mailbox, {"id": "orphan", "number": 0})
 
     sender = multiprocessing.get_context("fork").Process(target=send_and_die, daemon=True)
@@ -74,5 +75,5 @@ def test_a_sender_that_is_killed_halfway_holds_up_nobody(watcher):
 
 def test_an_error_in_a_job_is_not_taken_for_a_lost_store(watcher):
     with pytest.raises(RuntimeError, match="unrelated"):
-        watcher.link.run(mock.Mock(side_effect=RuntimeError("unrelated")), 30)
-    assert not watcher.link.lost and echo(watcher, 1) == 1
+        watcher.client.run(mock.Mock(side_effect=RuntimeError("unrelated")), 30)
+    assert not watcher.client.lost and echo(watcher, 1) == 1

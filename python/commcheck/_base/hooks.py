@@ -9,9 +9,9 @@ before_call: list[Callable[[str, object], None]] = []
 # Called while a checked call waits. An exception ends the call.
 while_waiting: list[Callable[[], None]] = []
 
-# Called with each question that the watcher gets, and with an empty one for its farewell. They
-# add to the answer, which is the second argument.
-on_question: list[Callable[[dict[str, Any], dict[str, Any]], None]] = []
+# Called with each `Question` that the watcher gets, and with an empty one when the rank exits. They
+# add to the `Answer`, which is the second argument. Both are in _protocol/question.py.
+on_question: list[Callable[[Any, Any], None]] = []
 
 # Called when the default group is gone or the process ends, while the store is still in reach.
 before_close: list[Callable[[], None]] = []

@@ -1,14 +1,15 @@
-"""Threads for work that can block without bound, so that the caller can walk away from it."""
+"""Every thread starts here. Work that can block without bound runs in a `Future`, to be left."""
 
 import contextlib
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from commcheck._base import clock, hooks
+from commcheck._base import hooks
+from commcheck._base.deadline import Deadline
+from commcheck._base.timings import timings
 from commcheck._native import host
 
 T = TypeVar("T")
@@ -21,6 +22,18 @@ _busy: set[int] = set()  # native thread ids
 
 class NoThread(RuntimeError):
     """The process is out of memory or at its limit of threads."""
+
+
+def start_thread(
+    target: Callable[..., object], *arguments: object, name: str = "commcheck"
+) -> threading.Thread:
+    """A daemon thread, which never delays the exit. Raises NoThread."""
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise NoThread(str(error)) from None
+    return thread
 
 
 class Task(Generic[T]):
@@ -62,7 +75,7 @@ class Future(Task[T]):
             inbox = _idle.pop()
         except IndexError:
             try:
-                inbox = _hire()
+                inbox = _start_worker()
             except NoThread as error:
                 if not deferred:
                     raise
@@ -70,47 +83,45 @@ class Future(Task[T]):
                 return
         inbox.put(self)
         if not _idle:
-            # Python 3.12 starts no thread during exit, when one more job has to run.
+            # Python 3.12 starts no thread during exit, when one more task has to run.
             with contextlib.suppress(NoThread):
-                _idle.insert(0, _hire())
+                _idle.insert(0, _start_worker())
 
     def wait(self, seconds: float) -> bool:
-        give_up = clock.now() + seconds
-        while not self._done and seconds > 0:
-            if self._running.acquire(timeout=seconds):
-                self._running.release()  # for the next thread that waits
-            seconds = give_up - clock.now()
+        if self._done or seconds <= 0:
+            return self._done
+        return Deadline(seconds).wait(self._join, interval=60.0)
+
+    def _join(self, seconds: float) -> bool:
+        if self._running.acquire(timeout=seconds):
+            self._running.release()  # for the next thread that waits
         return self._done
 
 
 def settle_at_exit() -> None:
-    """Lets jobs end, and keeps those that do not from aborting the interpreter later."""
-    give_up = clock.now() + 0.05
-    while _busy and clock.now() < give_up:
-        time.sleep(0.001)
+    """Lets tasks end, and keeps those that do not from aborting the interpreter later."""
+    if _busy:
+        Deadline(timings.tasks_at_exit).poll(lambda: not _busy, 0.001)
     if threads := [*_busy, *(thread for hook in hooks.waking_threads for thread in hook())]:
         host.park_instead_of_abort(threads)
 
 
-def _hire() -> "queue.SimpleQueue[Future[Any]]":
+def _start_worker() -> "queue.SimpleQueue[Future[Any]]":
     inbox: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-    try:
-        threading.Thread(target=_serve, args=(inbox,), name="commcheck", daemon=True).start()
-    except RuntimeError as error:
-        raise NoThread(str(error)) from None
+    start_thread(_serve, inbox)
     return inbox
 
 
 def _serve(inbox: "queue.SimpleQueue[Future[Any]]") -> None:
     staying = True
     while staying:
-        job = inbox.get()
-        job.run()
+        future = inbox.get()
+        future.run()
         if staying := len(_idle) < _MAX_IDLE:
             _idle.append(inbox)
-        job._done = True
-        job._running.release()
-        del job  # it may hold a payload
+        future._done = True
+        future._running.release()
+        del future  # it may hold a payload
 
 
 def _forget_threads() -> None:

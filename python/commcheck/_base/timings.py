@@ -13,6 +13,10 @@ class Timings:
     file_system_delay: float = 65.0  # NFS caches a directory for up to 60 s
     remove_directory: float = 2.0  # after a failure
 
+    # The end of the process
+    tasks_at_exit: float = 0.05  # for work on other threads to finish
+    thread_at_exit: float = 1.0  # for a thread that has been told to stop, or flushes the streams
+
     # The store
     store_request: float = 1.5  # for a request, once a call is failing anyway
     store_probe: float = 0.5  # the program may be waiting on its connection

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from commcheck._base import clock, stacks
+from commcheck._protocol.question import Answer, Question
 from commcheck._status import first_rank
 from commcheck._status.absence_report import Presence
 from commcheck._status.diagnosis import Certainty, Wait
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _CHECKED = "checked"
 
 
-def describe(everywhere: Sequence[Communicator], question: dict[str, Any]) -> dict[str, Any]:
+def describe(everywhere: Sequence[Communicator], question: Question) -> Answer:
     """A question may name the `group` of a call, and rounds of it that are `closed`."""
     if "show" in question:
         first_rank.show(*question["show"])

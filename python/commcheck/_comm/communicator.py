@@ -99,7 +99,7 @@ class Communicator:
         attempt, self.attempt = self.attempt, ""
         if attempt and self.hosts and self.active is None and not self.has_own_store():
             last_round = self.rounds.number
-            job = self.watcher.link.start(lambda store: release(store, self, attempt, last_round))
+            job = self.watcher.client.start(lambda store: release(store, self, attempt, last_round))
             job.wait(timings.release_keys)
 
     def has_own_store(self) -> bool:

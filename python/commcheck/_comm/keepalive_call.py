@@ -75,7 +75,7 @@ class KeepaliveCall(Call):
             if seen:
                 self._heard = clock.now()
             if request is None or request.wait(0):
-                request = watcher.link.start(self._vouch if seen else self._listen)
+                request = watcher.client.start(self._vouch if seen else self._listen)
 
     def _vouch(self, store: Connection) -> None:
         store.set(f"{self.comm.key}/alive", uuid.uuid4().bytes)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
-from commcheck._base import hooks, process, stacks, threads
+from commcheck._base import hooks, process, stacks
 from commcheck._base.errors import CommCheckError
+from commcheck._base.exit import at_exit, cover_forked_exit
 from commcheck._base.timings import timings
 from commcheck._comm import call_status
 from commcheck._comm.communicator import Communicator
+from commcheck._protocol.question import Answer, Question
 from commcheck._rounds.bootstrap import Bootstrap
 from commcheck._rounds.failover import Failover, Reservation, reserve_stores
 from commcheck._status import termination
@@ -83,7 +83,7 @@ class Registry:
             communicators.clear()
             self._reserved.clear()
 
-    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]:
+    def whereabouts(self, question: Question) -> Answer:
         destroyed = id(_torch.default_group()) != self.default_id
         return {
             **call_status.describe(list(communicators.values()), question),
@@ -145,7 +145,7 @@ def current_registry() -> Registry | None:
             and not _is_inherited(default)
         ):
             _world = Registry(default)
-            _close_when_child_ends()
+            cover_forked_exit()
         return _world
 
 
@@ -191,14 +191,12 @@ def _is_inherited(default: ProcessGroup | None) -> bool:
     return default is not None and _inherited is not None and _inherited() is default
 
 
-@atexit.register
 def _at_exit() -> None:
     with _lock:
         if (exit_reason := stacks.name_departure("exited")) != "exited":
             _announce_crash(exit_reason)
         if _world is not None:
             _world.close("exited")
-    threads.settle_at_exit()
 
 
 def _announce_crash(exit_reason: str) -> None:
@@ -211,15 +209,6 @@ def _announce_crash(exit_reason: str) -> None:
                 meeting.stay_away(exit_reason)
 
 
-def _close_when_child_ends() -> None:
-    """Forked children of multiprocessing skip atexit, and all of them hide their exception."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _at_exit, exitpriority=-100)
-
-
 def _after_fork() -> None:
     global _lock, _world, _inherited
     # Kept, not freed: their destructors would close what the parent still uses.
@@ -230,4 +219,5 @@ def _after_fork() -> None:
     _inherited = None if default is None else weakref.ref(default)
 
 
+at_exit(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,11 +1,12 @@
 """`watch()`: keeps a watcher running for whichever default group the process has."""
 
-import atexit
 import contextlib
 import os
 import threading
 
 from commcheck import _torch
+from commcheck._base.exit import at_exit
+from commcheck._base.threads import start_thread
 from commcheck._base.timings import timings
 from commcheck._comm.registry import current_registry
 
@@ -24,9 +25,7 @@ def watch() -> None:
         return
     _expect_calls()
     if _thread is None:
-        _thread = threading.Thread(target=_follow_groups, name="commcheck", daemon=True)
-        _thread.start()
-        atexit.register(_stop)
+        _thread = start_thread(_follow_groups)
 
 
 def _follow_groups() -> None:
@@ -37,14 +36,14 @@ def _follow_groups() -> None:
 
 
 def _expect_calls() -> None:
-    if (world := current_registry()) is not None:
-        world.expects_calls = True
+    if (registry := current_registry()) is not None:
+        registry.expects_calls = True
 
 
 def _stop() -> None:
     _exiting.set()
     if _thread is not None:
-        _thread.join(1.0)
+        _thread.join(timings.thread_at_exit)
 
 
 def _after_fork() -> None:
@@ -52,4 +51,5 @@ def _after_fork() -> None:
     _thread, _exiting = None, threading.Event()
 
 
+at_exit(_stop)
 os.register_at_fork(after_in_child=_after_fork)

@@ -16,7 +16,8 @@ import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from commcheck._base import clock, log, process
+from commcheck._base import log, process
+from commcheck._base.deadline import Deadline
 from commcheck._base.text import message, name_ranks, ranks_by_value, table_of
 from commcheck._base.threads import Future
 from commcheck._base.timings import timings
@@ -209,7 +210,7 @@ class Bootstrap(StoreBackedRounds):
         """Whether this rank is late for a closed attempt, rather than early after a restart."""
         rank, mailbox = closure.message.split()
         me = self.watcher.who
-        answered = questions.ask(store, me, [int(rank)], {}, clock.now() + timings.answer)
+        answered = questions.ask(store, me, [int(rank)], {}, Deadline(timings.answer))
         status = answered.get(int(rank)) or questions.read_registration(store, int(rank))
         if status is None or status.mailbox != mailbox:
             return False

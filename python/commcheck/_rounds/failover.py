@@ -22,6 +22,7 @@ from commcheck._base.text import name_exception
 from commcheck._base.threads import Future
 from commcheck._base.timings import timings
 from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.question import Answer, Question
 from commcheck._protocol.verdict import Verdict
 from commcheck._rounds.store import StoreRounds
 from commcheck._status import questions
@@ -76,8 +77,8 @@ class Failover:
     def is_due(self) -> bool:
         comm, watcher = self._session, self.job_watcher
         return (
-            watcher.link.ended
-            and watcher.link.port is not None
+            watcher.client.ended
+            and watcher.client.port is not None
             and comm.watcher is watcher
             and (watcher.store_host or comm.store_host or 0) not in comm.group_ranks
             and (self._on_gloo or comm.key in self._reserved)
@@ -85,7 +86,7 @@ class Failover:
 
     def remember(self, suffix: str, number: int, verdict: Verdict) -> None:
         self._last = _Outcome(suffix, number, verdict, clock.now())
-        if self.job_watcher.link.lost and not self._session.has_own_store():
+        if self.job_watcher.client.lost and not self._session.has_own_store():
             with contextlib.suppress(StoreLost):
                 self.job_watcher.resume()  # only a watcher that runs notices the store's end
             self.start_early()
@@ -107,7 +108,7 @@ class Failover:
                 "that the job's store has ended"
             )
         move.result()
-        self._session.watcher.link.run(self._copy_verdict)
+        self._session.watcher.client.run(self._copy_verdict)
 
     def close(self, exit_reason: str) -> None:
         give_up = clock.now() + timings.failover_leader
@@ -120,7 +121,7 @@ class Failover:
         if self._session.has_own_store():
             self._session.watcher.retire(exit_reason, timings.store_request, self._session.ranks)
 
-    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]:
+    def whereabouts(self, question: Question) -> Answer:
         return self.job_watcher.subject.whereabouts(question)
 
     def outlive_store(self, store: Connection, leaver: int, notice: str) -> None:
@@ -168,7 +169,7 @@ class Failover:
             return reservation.server or store_server.connect(reservation.address)
         backend = _torch.backend(comm.live_group(), "cpu")
         if comm.group_rank == 0:
-            server, address = store_server.serve(self.job_watcher.link)
+            server, address = store_server.serve(self.job_watcher.client)
             self._invitation = Future(lambda: self._invite(backend, address))
             return server
         message = _as_tensor(b"")
@@ -191,7 +192,7 @@ class Failover:
             except RuntimeError:
                 del sends[rank]
         if self._move is not None and self._move.wait(timings.verdict_life):
-            comm.watcher.link.run(lambda store: _await_ranks(store, sends), timings.verdict_life)
+            comm.watcher.client.run(lambda store: _await_ranks(store, sends), timings.verdict_life)
 
     def _copy_verdict(self, store: Connection) -> None:
         if (last := self._last) is not None:
@@ -215,7 +216,7 @@ def reserve_stores(
         name = f"{key}/address/{notice}"
         if leaders[key] == watcher.rank:
             with contextlib.suppress(OSError, RuntimeError):
-                reserved[key] = Reservation(*store_server.serve(watcher.link))
+                reserved[key] = Reservation(*store_server.serve(watcher.client))
                 store.set(name, seal(reserved[key].address, name))
             continue
         while not store.has(name) and clock.now() < give_up and _is_watching(store, leaders[key]):

@@ -43,7 +43,7 @@ class StoreBackedRounds(Rounds):
 
     @property
     def link(self) -> StoreClient:
-        return self.comm.watcher.link
+        return self.comm.watcher.client
 
     @property
     def rounds(self) -> StoreRounds:

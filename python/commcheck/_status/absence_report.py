@@ -58,13 +58,15 @@ def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
         doing[rank] = f"{verb} at {site}"
     suspects = set(stall.suspects)
     stories = {
-        rank: tell(statuses[rank], stall.number * (rank in suspects), diagnosis.victims.get(rank))
+        rank: describe_rank(
+            statuses[rank], stall.number * (rank in suspects), diagnosis.victims.get(rank)
+        )
         for rank in shown
         if rank not in here
     }
     whom = name_ranks(culprits) if culprits else "the other ranks"
     what = f"a transfer on {whom}" if culprits and culprits == sorted(stalled) else whom
-    lines = table_of(doing, 5) + table_of_stories(stories, statuses)
+    lines = table_of(doing, 5) + table_of_ranks(stories, statuses)
     headline = f"{stall.title} waited {name_seconds(stall.waited)} for {what}"
     return Verdict(MISSING, (), culprits, message(headline, lines))
 
@@ -87,7 +89,7 @@ def write_deadlock(diagnosis: Diagnosis, statuses: Mapping[int, RankStatus]) -> 
     return Verdict(MISSING, (), culprits, message(headline, lines))
 
 
-def table_of_stories(stories: Mapping[int, str], statuses: Mapping[int, RankStatus]) -> list[str]:
+def table_of_ranks(stories: Mapping[int, str], statuses: Mapping[int, RankStatus]) -> list[str]:
     """In the order given, with hosts and pids. Among many ranks, equal stories share a row."""
     kinds: dict[object, list[int]] = {}
     for rank, story in stories.items():
@@ -96,7 +98,9 @@ def table_of_stories(stories: Mapping[int, str], statuses: Mapping[int, RankStat
     return table(rows, _MOST_SHOWN)
 
 
-def tell(status: RankStatus, number: int = 0, awaited: Collection[int] | None = None) -> str:
+def describe_rank(
+    status: RankStatus, number: int = 0, awaited: Collection[int] | None = None
+) -> str:
     """What a rank is doing. It is absent from checked call `number`, and waits for `awaited`."""
     answer = status.answer
     if answer:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from commcheck._base.process import DEAD, STOPPED, Identity
 from commcheck._base.text import ranks_by_value
+from commcheck._protocol.question import Answer
 
 
 class Certainty(enum.IntEnum):
@@ -57,7 +58,7 @@ class RankStatus(NamedTuple):
     state: str | None = None  # of its process
     exit_reason: str = ""
     answered: bool = False
-    answer: Mapping[str, Any] = {}  # or the last words that came with its farewell
+    answer: Answer = {}  # noqa: RUF012  (or the one that it left when it exited)
     joined: bool = True  # whether it has made, or is known to be able to make, a checked call
 
     @property
@@ -145,8 +146,8 @@ def _kind(wait: Wait) -> object:
 
 def _cycle(blockers: Mapping[int, Iterable[int]], waits: Mapping[int, Wait]) -> set[int]:
     """The ranks that both wait for such a rank and are waited for by one."""
-    camps = ranks_by_value({rank: _kind(waits[rank]) for rank in blockers})
-    edges = [(set(ranks), set(blockers[ranks[0]])) for ranks in camps.values()]
+    sides = ranks_by_value({rank: _kind(waits[rank]) for rank in blockers})
+    edges = [(set(ranks), set(blockers[ranks[0]])) for ranks in sides.values()]
     ranks: set[int] = set(blockers)
     while True:
         live = [(waiting, awaited) for waiting, awaited in edges if waiting & ranks]
@@ -159,6 +160,6 @@ def _cycle(blockers: Mapping[int, Iterable[int]], waits: Mapping[int, Wait]) -> 
 
 def _minority(deadlock: Mapping[int, Wait]) -> list[int]:
     """All but the ranks of the call that most are in; on a tie, all."""
-    camps = ranks_by_value({rank: wait.call for rank, wait in deadlock.items()}).values()
-    largest, second = sorted(camps, key=len, reverse=True)[:2]
+    sides = ranks_by_value({rank: wait.call for rank, wait in deadlock.items()}).values()
+    largest, second = sorted(sides, key=len, reverse=True)[:2]
     return sorted(deadlock.keys() - (largest if len(largest) > len(second) else ()))

@@ -1,20 +1,14 @@
 """Gets a report into rank 0's log too, since many jobs show no other rank's."""
 
-from __future__ import annotations
-
 import collections
-import contextlib
 import os
-from typing import TYPE_CHECKING
 
 from commcheck._base import clock, log, process
+from commcheck._base.deadline import Deadline
 from commcheck._base.timings import timings
+from commcheck._protocol.question import Question
 from commcheck._status import questions
-from commcheck._store.client import StoreLost
-
-if TYPE_CHECKING:
-    from commcheck._status.watcher import Watcher
-
+from commcheck._status.watcher import Watcher
 
 _shown: collections.deque[tuple[float, str]] = collections.deque(maxlen=16)
 
@@ -29,12 +23,10 @@ def warn(watcher: Watcher, text: str) -> None:
 
 def forward(watcher: Watcher, text: str, on_stderr: bool) -> None:
     if watcher.rank != 0:
-        question = {"show": [text, error_output() if on_stderr else ""]}
-        until = clock.now() + timings.forward_to_first_rank
-        with contextlib.suppress(StoreLost):
-            watcher.link.start(lambda s: questions.ask(s, watcher.who, [0], question, until)).wait(
-                timings.forward_to_first_rank
-            )
+        question = Question(show=(text, error_output() if on_stderr else ""))
+        deadline = Deadline(timings.forward_to_first_rank)
+        job = watcher.client.start(lambda s: questions.ask(s, watcher.who, [0], question, deadline))
+        job.wait(deadline.remaining)
 
 
 def show(text: str, written_to: str = "") -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._base.process import DEAD, STOPPED
 from commcheck._base.timings import timings
+from commcheck._protocol.question import Question
 from commcheck._protocol.verdict import Verdict
 from commcheck._status.absence_report import Presence, Stall, least_wait, write_report
 from commcheck._status.diagnosis import RankStatus, diagnose
@@ -32,7 +34,7 @@ def investigate(
     comm, asked = call.comm, clock.now()
     waited = asked - call.started
     suspects = [rank for rank in comm.ranks if rank in gone or rank not in roll]
-    question, met = {"group": comm.key, "closed": closed}, bool(comm.hosts)
+    question, met = Question(group=comm.key, closed=closed), bool(comm.hosts)
     statuses = look_for(comm.watcher, suspects, question, gone, patience, met)
     here = dict(latecomers())
     for rank, status in statuses.items():
@@ -45,7 +47,9 @@ def investigate(
     }
     if patience:
         absent = gone.keys() or statuses.keys() - here.keys()
-        statuses = follow_waits(comm.watcher, absent, statuses, waited, asked + patience, met)
+        statuses = follow_waits(
+            comm.watcher, absent, statuses, waited, Deadline(patience, asked), met
+        )
     return write_report(
         Stall(call.title, waited, roll, suspects, gone, here, call.number), statuses
     )
@@ -56,14 +60,13 @@ def follow_waits(
     absent: Collection[int],
     statuses: Mapping[int, RankStatus],
     waited: float,
-    until: float,
+    deadline: Deadline,
     met: bool,
 ) -> dict[int, RankStatus]:
     """Adds the statuses that a diagnosis of `absent` needs, as far as they can be had in time."""
     known, least = dict(statuses), least_wait(waited)
-    while (
-        patience := min(until + timings.follow_waits - clock.now(), timings.answer)
-    ) >= timings.least_answer:
+    deadline = deadline.extended(timings.follow_waits)
+    while (patience := min(deadline.remaining, timings.answer)) >= timings.least_answer:
         reached = set(absent).union(*diagnose(absent, known, least).victims.values())
         waits = [known[rank].wait for rank in reached if not known[rank].is_gone]
         needs = {wait.needs for wait in waits if wait and wait.seconds >= least}
@@ -77,7 +80,7 @@ def follow_waits(
 def look_for(
     watcher: Watcher,
     suspects: Collection[int],
-    question: dict[str, Any],
+    question: Question,
     gone: Mapping[int, str],
     patience: float,
     met: bool,
@@ -85,13 +88,15 @@ def look_for(
     """Once the ranks have `met` in this run, no status can be left over from an earlier one."""
     me = watcher.who
     heard: dict[int, tuple[Registration, bool]] = {}
-    until = clock.now() + patience
+    deadline = Deadline(patience)
 
     def note(rank: int, status: Registration, answered: bool) -> None:
         heard[rank] = status, answered
 
     if patience and suspects:
-        watcher.link.start(lambda s: ask(s, me, suspects, question, until, note)).wait(patience)
+        watcher.client.start(lambda s: ask(s, me, suspects, question, deadline, note)).wait(
+            patience
+        )
     heard = heard.copy()
     seen_by_others = {
         rank: state

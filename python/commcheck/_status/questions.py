@@ -1,13 +1,14 @@
 """How one rank asks the watchers of others. Each answer has a key of its own, so none is lost."""
 
-import time
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from commcheck._base import clock, process
+from commcheck._base import process
+from commcheck._base.deadline import Deadline
 from commcheck._base.process import Identity
 from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.question import Answer, Question
 from commcheck._store import mailbox
 from commcheck._store.client import Connection
 
@@ -18,7 +19,7 @@ class Registration(NamedTuple):
     who: Identity
     mailbox: str  # new for each init_process_group
     exit_reason: str  # why nobody will answer any more
-    answer: dict[str, Any]  # the last words that go with a farewell; else see `ask`
+    answer: Answer  # the one left with the exit reason; else see `ask`
 
 
 def register(store: Connection, rank: int, registration: Registration) -> None:
@@ -29,14 +30,12 @@ def register(store: Connection, rank: int, registration: Registration) -> None:
 def read_registration(store: Connection, rank: int) -> Registration | None:
     key = f"status/{rank}"
     match unseal(store.peek(key), key):
-        case [list(who), str(box), str(exit_reason), dict(answer)] if len(who) == len(
-            Identity._fields
-        ):
-            return Registration(Identity(*who), box, exit_reason, answer)
+        case [list(who), str(box), str(reason), dict(answer)] if len(who) == len(Identity._fields):
+            return Registration(Identity(*who), box, reason, cast(Answer, answer))
     return None
 
 
-def reply(store: Connection, rank: int, question: dict[str, Any], answer: dict[str, Any]) -> str:
+def reply(store: Connection, rank: int, question: Question, answer: Answer) -> str:
     """Returns the answer's key, which stays behind if the asker has given up."""
     key = _answer_key(question["id"], rank)
     store.set(key, seal(answer, key))
@@ -47,11 +46,11 @@ def ask(
     store: Connection,
     me: Identity,
     ranks: Iterable[int],
-    question: dict[str, Any],
-    until: float,
+    question: Question,
+    deadline: Deadline,
     note: Callable[[int, Registration, bool], None] = lambda *_: None,
 ) -> dict[int, Registration]:
-    """Returns the registrations of the ranks that have answered by `until`, with their answers.
+    """Returns the registrations of the ranks that have answered in time, with their answers.
 
     `note` gets each registration as it is read, with whether it holds an answer, so that what was
     learnt counts even if the store then stops.
@@ -65,7 +64,7 @@ def ask(
     def is_pending(rank: int) -> bool:
         key = _answer_key(question["id"], rank)
         if rank in sent and isinstance(answer := unseal(store.peek(key), key), dict):
-            answered[rank] = sent[rank]._replace(answer=answer)
+            answered[rank] = sent[rank]._replace(answer=cast(Answer, answer))
             note(rank, answered[rank], True)
             store.delete(key)
             return False
@@ -81,10 +80,10 @@ def ask(
             mailbox.send(store, found.mailbox, question)
         return True
 
-    pending, pause = list(ranks), 0.001
-    while pending := [rank for rank in pending if clock.now() <= until and is_pending(rank)]:
-        time.sleep(pause)
-        pause = min(2 * pause, 0.02)
+    pending = list(ranks)
+    for _ in deadline.attempts(0.001, 0.02):
+        if not (pending := [rank for rank in pending if not deadline.expired and is_pending(rank)]):
+            break
     return answered
 
 

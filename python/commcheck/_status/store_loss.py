@@ -25,7 +25,7 @@ def store_lost(call: Call, reason: str) -> Verdict:
     call.cause = ConnectionError(seen.message)
     if host is not None and host == watcher.store_host:
         return host_left(call, host, watcher.host_farewell)
-    if host is not None and watcher.link.ended:
+    if host is not None and watcher.client.ended:
         return host_left(call, host, "was killed, or has ended without a word")
     if list(watcher.neighbours(comm.group_ranks).values()).count(DEAD) == comm.size - 1:
         call.cause = None

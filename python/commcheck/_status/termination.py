@@ -53,7 +53,7 @@ class Listener:
         watcher = self._watcher
         if terminated := host.is_terminated():
             with contextlib.suppress(StoreLost):
-                watcher.link.run(
+                watcher.client.run(
                     lambda s: watcher.register_exit(s, TERMINATED), timings.sigterm_store
                 )
         explained = [hook() for hook in hooks.before_death]
@@ -70,7 +70,7 @@ class Listener:
         key = f"terminated/{watcher.who.restart}"
         with contextlib.suppress(StoreLost):
             if (
-                watcher.link.run(lambda store: store.propose(key, own), timings.sigterm_store)
+                watcher.client.run(lambda store: store.propose(key, own), timings.sigterm_store)
                 == own
             ):
                 return True
@@ -103,11 +103,11 @@ class Listener:
             headline += f" after waiting {seconds} for {name_ranks(awaited - {*diagnosis.victims})}"
         order = sorted(ranks, key=lambda rank: rank in waited)
         stories = {rank: _tell(statuses[rank]) for rank in order}
-        return message(headline, absence_report.table_of_stories(stories, statuses))
+        return message(headline, absence_report.table_of_ranks(stories, statuses))
 
 
 def _tell(status: RankStatus) -> str:
     if status.exit_reason != TERMINATED:
-        return absence_report.tell(status) if status.who else "unknown"
+        return absence_report.describe_rank(status) if status.who else "unknown"
     doing = f"waiting in {wait.title}" if (wait := status.wait) else "running"
     return f"was {doing}, in\n{status.answer['stack']}"

@@ -10,13 +10,15 @@ import threading
 import time
 import uuid
 from collections.abc import Collection, Iterable
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 from commcheck._base import clock, hooks, log, process
+from commcheck._base.deadline import Deadline
 from commcheck._base.process import Identity
 from commcheck._base.timings import timings
 from commcheck._native import host
 from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.question import Answer, Question
 from commcheck._status import questions
 from commcheck._status.questions import Registration
 from commcheck._store import mailbox
@@ -26,7 +28,7 @@ from commcheck._store.client import Connection, StoreClient, StoreLost
 class Subject(Protocol):
     """The rank that a watcher answers for."""
 
-    def whereabouts(self, question: dict[str, Any]) -> dict[str, Any]: ...
+    def whereabouts(self, question: Question) -> Answer: ...
     def outlive_store(self, store: Connection, leaver: int, notice: str) -> None: ...
     def needs_store(self, leaver: int, waited: float) -> bool: ...
     def keep_reports(self, store: Connection) -> None: ...
@@ -34,9 +36,9 @@ class Subject(Protocol):
 
 class Watcher:
     def __init__(
-        self, link: StoreClient, rank: int, world_size: int, who: Identity, subject: Subject
+        self, client: StoreClient, rank: int, world_size: int, who: Identity, subject: Subject
     ) -> None:
-        self.link = link
+        self.client = client
         self.rank = rank
         self.who = who
         self.mailbox = f"mailbox/{uuid.uuid4().hex}"
@@ -49,10 +51,10 @@ class Watcher:
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
         self._resuming = threading.Lock()
-        self._job = link.start(self._serve, dedicated=True)
+        self._job = client.start(self._serve, dedicated=True)
         if not self._job.has_thread:
             with contextlib.suppress(StoreLost):
-                link.run(self._register)
+                client.run(self._register)
 
     def meet_neighbours(self, store: Connection) -> None:
         """Learns which ranks run on this machine."""
@@ -79,32 +81,34 @@ class Watcher:
             self._stopping.set()
             mailbox.wake(store, self.mailbox)
             self._job.wait(timings.store_request)
-            self.register_exit(store, exit_reason, stack="")
+            self.register_exit(store, exit_reason, with_stack=False)
             mailbox.remove(store, self.mailbox)
             self._delete_answers(store, 0.0)
             if lingers:
                 others = [rank for rank in ranks if rank != self.rank]
-                question = {"leaving": [self.rank, exit_reason], "within": linger}
-                questions.ask(store, self.who, others, question, clock.now() + linger)
+                question = Question(leaving=(self.rank, exit_reason), within=linger)
+                questions.ask(store, self.who, others, question, Deadline(linger))
 
         with contextlib.suppress(StoreLost):
-            self.link.run(say_goodbye, linger + 0.1 if lingers else timings.store_request)
-        self.link.close()
+            self.client.run(say_goodbye, linger + 0.1 if lingers else timings.store_request)
+        self.client.close()
 
-    def register_exit(self, store: Connection, exit_reason: str, **facts: object) -> None:
+    def register_exit(self, store: Connection, exit_reason: str, with_stack: bool = True) -> None:
         """Leaves this rank's last answer in the store, for those that ask later."""
-        answer = {**self._describe({}), **facts}
+        answer = self._describe({})
+        if not with_stack:
+            answer["stack"] = ""
         questions.register(
             store, self.rank, Registration(self.who, self.mailbox, exit_reason, answer)
         )
 
     def hosts_store(self) -> bool:
-        return self.link.port is not None and host.listens_on(self.link.port)
+        return self.client.port is not None and host.listens_on(self.client.port)
 
     def let_host_go_first(self) -> None:
         """Or this rank's next init_process_group might reach the server that is about to end."""
         with contextlib.suppress(StoreLost):
-            hosted = not self.hosts_store() and self.link.run(lambda store: store.has("hosted"))
+            hosted = not self.hosts_store() and self.client.run(lambda store: store.has("hosted"))
             if hosted:
                 self._job.wait(timings.last_word)
         if self.store_host is not None:
@@ -116,12 +120,12 @@ class Watcher:
             return
         with self._resuming:
             if self.store_host is not None:
-                if not self.link.is_alive(timings.store_request):
-                    raise StoreLost(self.link.lost)
-                self.link.lost, self.store_host = "", None
+                if not self.client.is_alive(timings.store_request):
+                    raise StoreLost(self.client.lost)
+                self.client.lost, self.store_host = "", None
             elif self._job.has_thread:
                 return
-            self._job = self.link.start(self._serve, dedicated=True)
+            self._job = self.client.start(self._serve, dedicated=True)
 
     def _register(self, store: Connection) -> None:
         questions.register(store, self.rank, Registration(self.who, self.mailbox, "", {}))
@@ -135,7 +139,7 @@ class Watcher:
     def _serve(self, store: Connection) -> None:
         self._register(store)
         while not self._stopping.is_set():
-            asked = mailbox.receive(store, self.mailbox, 0.2, self._stopping)
+            asked = cast(list[Question], mailbox.receive(store, self.mailbox, 0.2, self._stopping))
             if self._stopping.is_set():
                 return
             self._delete_answers(store, timings.answer_life)
@@ -151,14 +155,14 @@ class Watcher:
                 except Exception:
                     log.logger.debug("commcheck: a question goes unanswered", exc_info=True)
 
-    def _answer(self, store: Connection, question: dict[str, Any]) -> None:
+    def _answer(self, store: Connection, question: Question) -> None:
         answer = self._describe(question)
         answer["neighbours"] = [
-            [r, s] for r, s in self.neighbours().items() if s != process.RUNNING
+            (r, s) for r, s in self.neighbours().items() if s != process.RUNNING
         ]
         self._answers.append((clock.now(), questions.reply(store, self.rank, question, answer)))
 
-    def _describe(self, question: dict[str, Any]) -> dict[str, Any]:
+    def _describe(self, question: Question) -> Answer:
         answer = self.subject.whereabouts(question)
         for hook in hooks.on_question:
             hook(question, answer)
@@ -168,7 +172,7 @@ class Watcher:
         while self._answers and self._answers[0][0] <= clock.now() - age:
             store.delete(self._answers.popleft()[1])
 
-    def _let_go(self, store: Connection, question: dict[str, Any]) -> None:
+    def _let_go(self, store: Connection, question: Question) -> None:
         leaver, exit_reason = question["leaving"]
         leaver, start = operator.index(leaver), clock.now()
         give_up = start + question["within"] - timings.last_word
@@ -180,5 +184,5 @@ class Watcher:
         self.subject.keep_reports(store)
         with self._resuming:
             self.host_farewell, self.store_host = str(exit_reason), leaver
-            self.link.lost = f"its host, rank {leaver}, {exit_reason}"
+            self.client.lost = f"its host, rank {leaver}, {exit_reason}"
         questions.reply(store, self.rank, question, {})

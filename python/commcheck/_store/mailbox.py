@@ -5,6 +5,7 @@ holds up nobody: its line is read with the next.
 """
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from commcheck._protocol.codec import seal, unseal
@@ -14,7 +15,7 @@ _EMPTY = b"\n"
 _MOST_COMPARED = 4 << 20  # a request of 8 MiB breaks the store's client
 
 
-def send(store: Connection, mailbox: str, message: dict[str, Any]) -> None:
+def send(store: Connection, mailbox: str, message: Mapping[str, object]) -> None:
     store.append(mailbox, seal(message, mailbox))
     wake(store, mailbox)
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PROTOCOL = 3
 
 
-class Acquaintance(NamedTuple):
+class GuardPeers(NamedTuple):
     run: str  # new for each init_process_group, and the same on all ranks
     rounds: SegmentRounds | None
     neighbours: dict[int, int]  # the place in `rounds` of each rank that shares memory
@@ -44,7 +44,7 @@ class _Greeting(Call):
         return True
 
 
-def greet(watcher: Watcher, stop: threading.Event) -> Acquaintance:
+def find_guards(watcher: Watcher, stop: threading.Event) -> GuardPeers:
     """Raises Interrupted once `stop` is set, and a CommCheckError if another rank has left."""
     comm = _private_communicator(watcher, stop)
     call = _Greeting("the guard's greeting", None, math.inf, PROTOCOL, comm)
@@ -53,7 +53,7 @@ def greet(watcher: Watcher, stop: threading.Event) -> Acquaintance:
         (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
     comm.release_keys()
     neighbours = {rank: member for member, rank in enumerate(comm.local_ranks)}
-    acquaintance = Acquaintance(run.decode(), comm.rounds.host, neighbours)
+    acquaintance = GuardPeers(run.decode(), comm.rounds.host, neighbours)
     comm.rounds.host = None  # the segment must not wait for the collector
     return acquaintance
 

@@ -16,7 +16,7 @@ from commcheck._base import log
 from commcheck._base.errors import CommCheckError
 from commcheck._comm import Future
 from commcheck._guard.compare import tally
-from commcheck._guard.compare.bootstrap import Acquaintance, Interrupted, greet
+from commcheck._guard.compare.bootstrap import GuardPeers, Interrupted, find_guards
 from commcheck._guard.model.journal import Kind
 from commcheck._guard.model.modes import modes
 from commcheck._native import guard as native
@@ -41,7 +41,7 @@ class HashExchange:
         self._watcher = watcher
         self._size = size
         self._suspect = suspect
-        self._known: Acquaintance | None = None
+        self._known: GuardPeers | None = None
         self._ledgers: dict[tuple[int, ...], tuple[native.Ledger, int]] = {}
         self._own: native.Ledger | None = None
         self._early: collections.deque[Entry] = collections.deque(maxlen=_MOST_QUEUED)
@@ -105,9 +105,9 @@ class HashExchange:
         self._courier.wait(1.0)
         if self._listener is not None:
             with contextlib.suppress(StoreLost):
-                self._watcher.link.run(lambda store: self._send(store, self._watcher.rank, {}))
+                self._watcher.client.run(lambda store: self._send(store, self._watcher.rank, {}))
                 self._listener.wait(1.0)
-                self._watcher.link.run(self._release_keys)
+                self._watcher.client.run(self._release_keys)
 
     def _release_keys(self, store: Connection) -> None:
         """Letters may reach a rank that has closed, so the last one empties all mailboxes."""
@@ -125,7 +125,7 @@ class HashExchange:
             entry.stream.ledger = ledger
         return ledger
 
-    def _open(self, known: Acquaintance, entry: Entry) -> tuple[native.Ledger, int]:
+    def _open(self, known: GuardPeers, entry: Entry) -> tuple[native.Ledger, int]:
         ranks = entry.ranks if self._watcher.rank in entry.ranks else [self._watcher.rank]
         members = sorted(known.neighbours[rank] for rank in ranks if rank in known.neighbours)
         if known.rounds is None:
@@ -136,10 +136,10 @@ class HashExchange:
 
     def _work(self) -> None:
         try:
-            known = greet(self._watcher, self._stop)
+            known = find_guards(self._watcher, self._stop)
             self.run = known.run
             if len(known.neighbours) < self._size:
-                self._listener = self._watcher.link.start(self._listen, dedicated=True)
+                self._listener = self._watcher.client.start(self._listen, dedicated=True)
             with self._lock:
                 self._known = known
             while self._early:
@@ -153,9 +153,9 @@ class HashExchange:
         if self._listener is not None:
             with (
                 contextlib.suppress(StoreLost),
-                self._watcher.link.connect(dedicated=False) as store,
+                self._watcher.client.connect(dedicated=False) as store,
             ):
-                while not self._stop.is_set() and not self._watcher.link.lost:
+                while not self._stop.is_set() and not self._watcher.client.lost:
                     self._due.wait(self.interval)
                     self._due.clear()
                     self._dispatch(store)

@@ -35,12 +35,12 @@ class SharedState:
         """Why the store is out of reach, for good or for now."""
         if self._unanswered is not None and self._unanswered.wait(0):
             self._unanswered = None
-        return self.watcher.link.lost or ("it gives no answer" if self._unanswered else "")
+        return self.watcher.client.lost or ("it gives no answer" if self._unanswered else "")
 
     def probe(self) -> None:
         """Finds out whether silence is the store's. If so, nothing is asked until it answers."""
         if not self.trouble:
-            job = self.watcher.link.start(lambda store: store.has("guard"))
+            job = self.watcher.client.start(lambda store: store.has("guard"))
             if not job.wait(timings.answer):
                 self._unanswered = job
 
@@ -49,7 +49,7 @@ class SharedState:
         if trouble := self.trouble:
             raise StoreLost(trouble)
         key = f"guard/{self.run or f'{self.watcher.who.restart}-{self.epoch}'}/{name}"
-        return self.watcher.link.run(lambda store: work(store, key))
+        return self.watcher.client.run(lambda store: work(store, key))
 
     def is_first(self, duty: str) -> bool:
         """True on one of the ranks that ask. Raises StoreLost."""

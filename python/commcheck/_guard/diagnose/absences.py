@@ -13,7 +13,7 @@ from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.model.journal import Kind, title
 from commcheck._native.guard import Entry, State
 from commcheck._status import first_rank
-from commcheck._status.absence_report import table_of_stories, tell, write_deadlock
+from commcheck._status.absence_report import describe_rank, table_of_ranks, write_deadlock
 from commcheck._status.diagnosis import Diagnosis
 from commcheck._store.client import Connection, StoreLost
 
@@ -88,7 +88,7 @@ class Absences:
         made = {rank: each["site"] for rank, each in snapshot.records.get(entry.number, {}).items()}
         lines = table_of({rank: f"made it at {site}" for rank, site in made.items()}, 4)
         order = sorted(statuses, key=lambda rank: (rank in made, statuses[rank].answered))
-        lines += table_of_stories({rank: tell(statuses[rank]) for rank in order}, statuses)
+        lines += table_of_ranks({rank: describe_rank(statuses[rank]) for rank in order}, statuses)
         if polled and entry.stream.kind is Kind.MESSAGES:
             lines += [
                 "  On Gloo, is_completed() of a send or receive is False until wait() is called."

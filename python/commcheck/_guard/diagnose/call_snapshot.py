@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._base.text import message, name_ranks, ranks_by_value, table, table_of
 from commcheck._base.timings import timings
 from commcheck._guard.model.journal import title
@@ -91,7 +92,7 @@ class CallSnapshot:
         """`statuses`, and those of the ranks that the missing ones wait for."""
         if self._shared.trouble:
             return dict(self.statuses)
-        watcher, until = self._shared.watcher, clock.now() + timings.answer / 2
+        watcher, until = self._shared.watcher, Deadline(timings.answer / 2)
         met = bool(self._shared.run)
         return polling.follow_waits(watcher, self.missing, self.statuses, self.waited, until, met)
 

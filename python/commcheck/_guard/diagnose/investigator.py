@@ -26,6 +26,7 @@ from commcheck._guard.model.journal import Journal, Kind, is_withdrawn, record, 
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
 from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.question import Question
 from commcheck._protocol.verdict import MISMATCH, MISSING, Verdict
 from commcheck._status import first_rank, polling
 from commcheck._status.absence_report import write_deadlock
@@ -264,7 +265,9 @@ class Investigator:
         patience: float = timings.answer,
         **news: object,
     ) -> dict[int, RankStatus]:
-        question = {"guard": {"stream": stream, "number": number, **self._credentials(), **news}}
+        question = Question(
+            guard={"stream": stream, "number": number, **self._credentials(), **news}
+        )
         others = [rank for rank in ranks if rank != self._watcher.rank]
         patience = 0.0 if self._shared.trouble else patience
         return polling.look_for(
