@@ -12,7 +12,7 @@ namespace {
 
 using namespace guard;
 
-template <py::object Subject::* field>
+template <py::object CallKind::* field>
 py::object of_subject(const Entry& entry) {
   return (*entry.subject).*field;
 }
@@ -26,30 +26,30 @@ void bind_journal(py::module_& module) {
       .value("CUT_OFF", State::kCutOff)
       .finalize();
 
-  py::class_<Sequence>(module, "Sequence")
+  py::class_<Numbering>(module, "Numbering")
       .def(py::init<uint64_t>())
-      .def_readonly("base", &Sequence::base)
-      .def_readwrite("count", &Sequence::count)
-      .def_readwrite("ledger", &Sequence::ledger);
+      .def_readonly("base", &Numbering::base)
+      .def_readwrite("count", &Numbering::count)
+      .def_readwrite("ledger", &Numbering::ledger);
 
-  py::class_<Subject, std::shared_ptr<Subject>>(module, "Subject")
-      .def(py::init([](py::object stream, py::object ranks, py::object description, py::object site,
+  py::class_<CallKind, std::shared_ptr<CallKind>>(module, "CallKind")
+      .def(py::init([](py::object owner, py::object ranks, py::object description, py::object site,
                        uint64_t required_hash, uint64_t optional_hash, uint64_t balance,
                        uint64_t label) {
-        Sequence* sequence = &stream.cast<Sequence&>();
-        return share(Subject{stream, ranks, description, site, sequence, required_hash,
-                             optional_hash, balance, label});
+        Numbering* sequence = &owner.cast<Numbering&>();
+        return share(CallKind{owner, ranks, description, site, sequence, required_hash,
+                              optional_hash, balance, label});
       }));
 
   py::class_<Entry, EntryPtr>(module, "Entry")
-      .def(py::init<std::shared_ptr<Subject>, uint64_t>())
-      .def_property_readonly("stream", &of_subject<&Subject::stream>)
-      .def_property_readonly("ranks", &of_subject<&Subject::ranks>)
-      .def_property_readonly("description", &of_subject<&Subject::description>)
-      .def_property_readonly("site", &of_subject<&Subject::site>)
+      .def(py::init<std::shared_ptr<CallKind>, uint64_t>())
+      .def_property_readonly("sequence", &of_subject<&CallKind::owner>)
+      .def_property_readonly("ranks", &of_subject<&CallKind::ranks>)
+      .def_property_readonly("description", &of_subject<&CallKind::description>)
+      .def_property_readonly("site", &of_subject<&CallKind::site>)
       .def_property_readonly("key", &Entry::key)
       .def_property_readonly(
-          "mark", [](const Entry& self) { return py::tuple(py::cast(fields_of(self.mark()))); })
+          "hashes", [](const Entry& self) { return py::tuple(py::cast(fields_of(self.hashes()))); })
       .def_readonly("number", &Entry::number)
       .def_readwrite("started", &Entry::started)
       .def_readwrite("state", &Entry::state)
@@ -60,16 +60,16 @@ void bind_journal(py::module_& module) {
       .def_readwrite("error", &Entry::error)
       .def_readwrite("fault", &Entry::fault);
 
-  py::class_<Journal, std::shared_ptr<Journal>>(module, "Journal")
+  py::class_<EntryRing, std::shared_ptr<EntryRing>>(module, "EntryRing")
       .def(py::init<size_t>())
-      .def("add", [](Journal& self, std::shared_ptr<Subject> subject, uint64_t number,
+      .def("add", [](EntryRing& self, std::shared_ptr<CallKind> subject, uint64_t number,
                      State state) { return self.add(std::move(subject), number, state); })
-      .def("find", &Journal::find)
-      .def("latest", &Journal::latest)
-      .def("up_to", &Journal::up_to)
-      .def("refresh", &Journal::refresh)
-      .def("fresh", &Journal::fresh)
-      .def("take_fresh", &Journal::take_fresh);
+      .def("find", &EntryRing::find)
+      .def("latest", &EntryRing::latest)
+      .def("up_to", &EntryRing::up_to)
+      .def("refresh", &EntryRing::refresh)
+      .def("fresh", &EntryRing::fresh)
+      .def("take_fresh", &EntryRing::take_fresh);
 }
 
 void bind_route(py::module_& module) {
@@ -83,11 +83,11 @@ void bind_route(py::module_& module) {
       .def_readwrite("future", &Followed::future)
       .def_readwrite("abandoned", &Followed::abandoned);
 
-  py::class_<Works, std::shared_ptr<Works>>(module, "Works")
+  py::class_<WorkTable, std::shared_ptr<WorkTable>>(module, "WorkTable")
       .def(py::init<py::object, py::object>())
-      .def_readonly("followed", &Works::followed)
-      .def("follow", &Works::follow)
-      .def("finishes_at_once", &Works::finishes_at_once);
+      .def_readonly("followed", &WorkTable::followed)
+      .def("follow", &WorkTable::follow)
+      .def("finishes_at_once", &WorkTable::finishes_at_once);
 
   py::native_enum<Completion>(module, "Completion", "enum.Enum")
       .value("NOTHING", Completion::kNothing)
@@ -97,9 +97,9 @@ void bind_route(py::module_& module) {
       .finalize();
 
   py::class_<Route>(module, "Route")
-      .def(py::init<std::shared_ptr<Journal>, std::shared_ptr<Works>, std::shared_ptr<Subject>,
-                    py::object, Completion, std::optional<double>, bool, py::object, py::object,
-                    py::object, py::object, py::object>(),
+      .def(py::init<std::shared_ptr<EntryRing>, std::shared_ptr<WorkTable>,
+                    std::shared_ptr<CallKind>, py::object, Completion, std::optional<double>, bool,
+                    py::object, py::object, py::object, py::object, py::object>(),
            py::arg("journal"), py::arg("works"), py::arg("subject"), py::arg("group"),
            py::arg("completion"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
            py::arg("react"), py::arg("explain"), py::arg("on_followed"), py::arg("then"))
@@ -112,10 +112,12 @@ void bind_guard_calls(py::module_ module) {
   bind_journal(module);
   bind_route(module);
   module.attr("BYTES_PER_FRAME") = kBytesPerFrame;
-  module.def("stack_key",
-             [](int depth, py::handle is_users) { return py::bytes(stack_key(depth, is_users)); });
+  module.def("stack_key", [](int depth, py::handle is_users, py::handle outer_frame) {
+    return py::bytes(stack_key(depth, is_users, outer_frame));
+  });
   py::class_<Signer>(module, "Signer")
-      .def(py::init<py::object, py::type, py::type>())
+      .def(py::init<py::object, py::type, py::type, py::object>(), py::arg("is_users"),
+           py::arg("tensor"), py::arg("ignored"), py::arg("outer_frame") = py::none())
       .def("sign", &Signer::sign);
 }
 

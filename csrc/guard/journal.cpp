@@ -8,16 +8,16 @@
 
 namespace commcheck::guard {
 
-Entry::Entry(std::shared_ptr<const Subject> subject, uint64_t number)
+Entry::Entry(std::shared_ptr<const CallKind> subject, uint64_t number)
     : subject(std::move(subject)), number(number), started(host::running_time()) {}
 
-host::CallHashes Entry::mark() const {
+host::CallHashes Entry::hashes() const {
   return {key(),   subject->required_hash, subject->optional_hash, subject->balance, subject->label,
           previous};
 }
 
-EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, State state) {
-  Sequence& sequence = *subject->sequence;
+EntryPtr EntryRing::add(std::shared_ptr<const CallKind> subject, uint64_t number, State state) {
+  Numbering& sequence = *subject->sequence;
   auto entry = share(Entry(std::move(subject), number ? number : sequence.count + 1));
   entry->state = state;
   sequence.count = entry->number;
@@ -32,7 +32,7 @@ EntryPtr Journal::add(std::shared_ptr<const Subject> subject, uint64_t number, S
   return entry;
 }
 
-EntryPtr Journal::find(uint64_t key) const {
+EntryPtr EntryRing::find(uint64_t key) const {
   for (size_t age = 1; age <= std::min(added_, ring_.size()); ++age) {
     const EntryPtr& entry = ring_[(added_ - age) % ring_.size()];
     if (entry->key() == key) return entry;
@@ -43,7 +43,7 @@ EntryPtr Journal::find(uint64_t key) const {
   return nullptr;
 }
 
-std::vector<EntryPtr> Journal::latest(size_t count) const {
+std::vector<EntryPtr> EntryRing::latest(size_t count) const {
   std::vector<EntryPtr> entries;
   for (size_t age = std::min({count, added_, ring_.size()}); age > 0; --age) {
     entries.push_back(ring_[(added_ - age) % ring_.size()]);
@@ -51,8 +51,8 @@ std::vector<EntryPtr> Journal::latest(size_t count) const {
   return entries;
 }
 
-std::vector<EntryPtr> Journal::up_to(const Sequence& sequence, uint64_t number,
-                                     size_t count) const {
+std::vector<EntryPtr> EntryRing::up_to(const Numbering& sequence, uint64_t number,
+                                       size_t count) const {
   std::vector<EntryPtr> known = latest(ring_.size());
   if (const auto last = last_.find(&sequence); last != last_.end()) known.push_back(last->second);
 
@@ -68,18 +68,18 @@ std::vector<EntryPtr> Journal::up_to(const Sequence& sequence, uint64_t number,
   return entries;
 }
 
-void Journal::refresh(EntryPtr entry) { fresh_[entry->subject->sequence].swap(entry); }
+void EntryRing::refresh(EntryPtr entry) { fresh_[entry->subject->sequence].swap(entry); }
 
-std::vector<EntryPtr> Journal::fresh() const {
+std::vector<EntryPtr> EntryRing::fresh() const {
   std::vector<EntryPtr> entries;
   for (const auto& [_, entry] : fresh_) entries.push_back(entry);
   return entries;
 }
 
-std::vector<EntryPtr> Journal::take_fresh(const std::vector<const Sequence*>& except) {
+std::vector<EntryPtr> EntryRing::take_fresh(const std::vector<const Numbering*>& except) {
   decltype(fresh_) taken;
   taken.swap(fresh_);
-  for (const Sequence* sequence : except) fresh_.insert(taken.extract(sequence));
+  for (const Numbering* sequence : except) fresh_.insert(taken.extract(sequence));
   std::vector<EntryPtr> entries;
   for (const auto& [_, entry] : taken) entries.push_back(entry);
   return entries;

@@ -25,26 +25,26 @@ enum class State {
 };
 
 // The numbering of the calls on which ranks must agree.
-struct Sequence {
-  uint64_t base = 0;  // of the keys of its marks
+struct Numbering {
+  uint64_t base = 0;  // of the keys of its hashes
   uint64_t count = 0;
   py::object ledger = py::none();  // once the ranks have met
 };
 
 // What all repetitions of a call share.
-struct Subject {
-  py::object stream, ranks, description, site;
-  Sequence* sequence;  // in `stream`
+struct CallKind {
+  py::object owner, ranks, description, site;
+  Numbering* sequence;  // in `owner`
   uint64_t required_hash, optional_hash, balance, label;
 };
 
 struct Entry {
-  Entry(std::shared_ptr<const Subject> subject, uint64_t number);
+  Entry(std::shared_ptr<const CallKind> subject, uint64_t number);
 
-  host::CallHashes mark() const;
+  host::CallHashes hashes() const;
   uint64_t key() const { return subject->sequence->base + number; }
 
-  std::shared_ptr<const Subject> subject;
+  std::shared_ptr<const CallKind> subject;
   uint64_t number;
   uint64_t previous = 0;  // see CallHashes
   double started;
@@ -59,29 +59,29 @@ struct Entry {
 
 using EntryPtr = std::shared_ptr<Entry>;
 
-class Journal {
+class EntryRing {
  public:
   // It keeps `capacity` entries, and the last of each sequence.
-  explicit Journal(size_t capacity) : ring_(capacity) {}
+  explicit EntryRing(size_t capacity) : ring_(capacity) {}
 
   // A `number` of 0 stands for the next one.
-  EntryPtr add(std::shared_ptr<const Subject> subject, uint64_t number, State state);
+  EntryPtr add(std::shared_ptr<const CallKind> subject, uint64_t number, State state);
 
   EntryPtr find(uint64_t key) const;
   // The oldest comes first in these.
   std::vector<EntryPtr> latest(size_t count) const;
-  std::vector<EntryPtr> up_to(const Sequence& sequence, uint64_t number, size_t count) const;
+  std::vector<EntryPtr> up_to(const Numbering& sequence, uint64_t number, size_t count) const;
 
   // Each sequence has at most one fresh entry, which the monitor has yet to look at.
   void refresh(EntryPtr entry);
   std::vector<EntryPtr> fresh() const;
   // Takes those of all other sequences.
-  std::vector<EntryPtr> take_fresh(const std::vector<const Sequence*>& except);
+  std::vector<EntryPtr> take_fresh(const std::vector<const Numbering*>& except);
 
  private:
   std::vector<EntryPtr> ring_;
   size_t added_ = 0;
-  std::unordered_map<const Sequence*, EntryPtr> last_, fresh_;
+  std::unordered_map<const Numbering*, EntryPtr> last_, fresh_;
 };
 
 }  // namespace commcheck::guard

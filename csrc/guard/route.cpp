@@ -15,7 +15,7 @@ py::object work_in(const py::object& result, py::handle unbox) {
 
 }  // namespace
 
-py::object Works::follow(py::object work, EntryPtr entry, py::object group, bool opaque) {
+py::object WorkTable::follow(py::object work, EntryPtr entry, py::object group, bool opaque) {
   const py::object key = id(work);
   py::object added =
       py::cast(Followed{std::move(work), std::move(entry), std::move(group), opaque});
@@ -23,7 +23,7 @@ py::object Works::follow(py::object work, EntryPtr entry, py::object group, bool
   return added;
 }
 
-bool Works::finishes_at_once(py::handle work) {
+bool WorkTable::finishes_at_once(py::handle work) {
   const py::object key = id(work);
   const auto found = py::reinterpret_borrow<py::object>(PyDict_GetItem(followed.ptr(), key.ptr()));
   if (!found) return false;
@@ -47,7 +47,7 @@ py::object Route::run(py::handle unbox, py::handle launch, const py::args& argum
   const py::object& ledger = subject->sequence->ledger;
   if (!plain || ledger.is_none()) {
     compare(entry);
-  } else if (const int findings = ledger.cast<host::Ledger&>().post(entry->mark())) {
+  } else if (const int findings = ledger.cast<host::Ledger&>().post(entry->hashes())) {
     react(entry, findings);
   }
 

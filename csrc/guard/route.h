@@ -17,10 +17,10 @@ struct Followed {
   bool abandoned = false;
 };
 
-class Works {
+class WorkTable {
  public:
   // `wait` takes a work and `slice`, and raises if the work has failed or is not finished by then.
-  Works(py::object wait, py::object slice) : wait_(std::move(wait)), slice_(std::move(slice)) {}
+  WorkTable(py::object wait, py::object slice) : wait_(std::move(wait)), slice_(std::move(slice)) {}
 
   // Returns the Followed.
   py::object follow(py::object work, EntryPtr entry, py::object group, bool opaque);
@@ -47,9 +47,9 @@ struct Route {
   // that ends in it, which `unbox` converts.
   py::object run(py::handle unbox, py::handle launch, const py::args& arguments) const;
 
-  std::shared_ptr<Journal> journal;
-  std::shared_ptr<Works> works;
-  std::shared_ptr<const Subject> subject;
+  std::shared_ptr<EntryRing> journal;
+  std::shared_ptr<WorkTable> works;
+  std::shared_ptr<const CallKind> subject;
   py::object group;
   Completion completion;
   std::optional<double> timeout;

@@ -2,6 +2,8 @@
 
 #include <frameobject.h>
 
+#include <utility>
+
 namespace commcheck::guard {
 namespace {
 
@@ -36,11 +38,13 @@ int last_instruction(PyFrameObject* frame) {
 
 }  // namespace
 
-std::string stack_key(int depth, py::handle is_users) {
+std::string stack_key(int depth, py::handle is_users, py::handle outer_frame) {
   std::string key;
   key.reserve(512);
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  for (bool found = false; held && key.size() < kMostFrames * kBytesPerFrame; --depth) {
+  for (bool found = false; key.size() < kMostFrames * kBytesPerFrame; --depth) {
+    if (!held && !found && !outer_frame.is_none()) held = std::exchange(outer_frame, Py_None)();
+    if (!held || held.is_none()) break;
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
     if (depth <= 0) {
       PyCodeObject* code = PyFrame_GetCode(frame);
@@ -57,8 +61,9 @@ std::string stack_key(int depth, py::handle is_users) {
   return key;
 }
 
-Signer::Signer(py::object is_users, py::type tensor, py::type ignored)
+Signer::Signer(py::object is_users, py::type tensor, py::type ignored, py::object outer_frame)
     : is_users_(std::move(is_users)),
+      outer_frame_(std::move(outer_frame)),
       tensor_(std::move(tensor)),
       ignored_(std::move(ignored)),
       dtype_(intern("dtype")),
@@ -66,7 +71,7 @@ Signer::Signer(py::object is_users, py::type tensor, py::type ignored)
       stride_(intern("stride")) {}
 
 py::object Signer::sign(const py::args& facts) const {
-  std::string key = stack_key(1, is_users_);
+  std::string key = stack_key(1, is_users_, outer_frame_);
   put(key, 0);  // no code lies there
   if (append(key, facts)) return py::bytes(key);
   // A tensor without strides is no error, but Ctrl-C is.

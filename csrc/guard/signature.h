@@ -14,13 +14,14 @@ constexpr size_t kBytesPerFrame = 2 * sizeof(int64_t);
 
 // The code and instruction of each frame from `depth` above the caller's up to the first that is
 // the user's, and of one more. `is_users` maps file names. The key holds addresses, so whoever
-// keeps it must keep the code alive.
-std::string stack_key(int depth, py::handle is_users);
+// keeps it must keep the code alive. If the thread has no such frame, the walk goes on at the
+// frame that `outer_frame()` returns, unless either is None.
+std::string stack_key(int depth, py::handle is_users, py::handle outer_frame);
 
 class Signer {
  public:
   // Objects of the class `ignored` make no difference to a signature.
-  Signer(py::object is_users, py::type tensor, py::type ignored);
+  Signer(py::object is_users, py::type tensor, py::type ignored, py::object outer_frame);
 
   // Equal for calls from the same place with equal integers, and tensors of equal dtype, shape and
   // strides, in lists or not. None if there are other facts, or very many.
@@ -30,7 +31,7 @@ class Signer {
   bool append(std::string& key, py::handle fact) const;
   bool append_tensor(std::string& key, py::handle tensor) const;
 
-  py::object is_users_;
+  py::object is_users_, outer_frame_;
   py::type tensor_, ignored_;
   py::object dtype_, shape_, stride_;  // names
 };

@@ -33,7 +33,7 @@ def all_to_all(rank, sent, received):
     splits = (tuple(sent), tuple(received))
     description = describe("all_to_all_single", GLOO, RANKS, rank, None, None, *specs, splits)
     journal = Journal()
-    stream = journal.stream("world", Kind.COLLECTIVES, RANKS)
+    stream = journal.sequence("world", Kind.COLLECTIVES, RANKS)
     return journal.add(stream.subject(description, SITE), 0, State.PENDING)
 
 
@@ -49,7 +49,7 @@ def test_hashes_and_records_agree_on_split_sizes(sent, wrong, arrivals):
     entries = {rank: all_to_all(rank, sent[rank], received[rank]) for rank in RANKS}
 
     judge = tally.HashTally()
-    *early, last = [judge.add(r, [tally.Share(entries[r].mark, 1, len(RANKS))]) for r in arrivals]
+    *early, last = [judge.add(r, [tally.Share(entries[r].hashes, 1, len(RANKS))]) for r in arrivals]
     assert not any(early) and judge.is_idle()
     outcomes = {rank: told[0][0] for rank, told in last.items()}
     verdict = mismatches.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
@@ -69,11 +69,11 @@ def verdict_on_nccl(call, root, *arguments):
         specs = [tuple((t.dtype, tuple(t.shape), t.stride()) for t in each) for each in lists]
         description = describe(call, NCCL, ranks, rank, root, None, *specs)
         journal = Journal()
-        stream = journal.stream("world", Kind.COLLECTIVES, ranks)
+        stream = journal.sequence("world", Kind.COLLECTIVES, ranks)
         entries[rank] = journal.add(stream.subject(description, SITE), 0, State.PENDING)
     verdict = mismatches.judge(Kind.COLLECTIVES, "", {r: record(e) for r, e in entries.items()})
     judge = tally.HashTally()
-    told = [judge.add(r, [tally.Share(entries[r].mark, 1, len(ranks))]) for r in ranks]
+    told = [judge.add(r, [tally.Share(entries[r].hashes, 1, len(ranks))]) for r in ranks]
     outcomes = {outcome[0][0] for each in told for outcome in each.values()}
     assert (outcomes == {tally.AGREED}) == (verdict is None)
     return verdict

@@ -3,12 +3,13 @@
 import enum
 from collections import abc
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch.distributed import Work
 
-from .._guard.diagnose.delivery import GroupFault
 from .._guard.model.descriptions import Description
+from .._guard.model.fault import GroupFault
 from .._guard.model.journal import CallSequence
 from .._guard.model.sites import Site
 from .host import SegmentRounds
@@ -18,7 +19,9 @@ CROSSED: int
 HOST_COMPLETE: int
 BYTES_PER_FRAME: int
 
-def stack_key(depth: int, is_users: abc.Mapping[str, bool], /) -> bytes: ...
+def stack_key(
+    depth: int, is_users: abc.Mapping[str, bool], outer_frame: Callable[[], FrameType | None], /
+) -> bytes: ...
 def merge(one: abc.Sequence[int], other: abc.Sequence[int], /) -> tuple[int, list[int]]: ...
 
 class Ledger:
@@ -27,7 +30,7 @@ class Ledger:
     ) -> None: ...
     @staticmethod
     def alone() -> Ledger: ...
-    def post(self, mark: abc.Sequence[int], /) -> int: ...
+    def post(self, hashes: abc.Sequence[int], /) -> int: ...
     def sum(self, key: int, /) -> list[int] | None: ...
     def agree(self, key: int, required_hash: int, /) -> None: ...
     def agreed(self, key: int, required_hash: int, /) -> bool: ...
@@ -35,7 +38,11 @@ class Ledger:
 
 class Signer:
     def __init__(
-        self, is_users: abc.Mapping[str, bool], tensor: type, ignored: type, /
+        self,
+        is_users: abc.Mapping[str, bool],
+        tensor: type,
+        ignored: type,
+        outer_frame: Callable[[], FrameType | None] | None = None,
     ) -> None: ...
     def sign(self, *facts: object) -> bytes | None: ...
 
@@ -46,16 +53,16 @@ class State(enum.Enum):
     DONE = ...
     CUT_OFF = ...
 
-class Sequence:
+class Numbering:
     base: int
     count: int
     ledger: Ledger | None
     def __init__(self, base: int, /) -> None: ...
 
-class Subject:
+class CallKind:
     def __init__(
         self,
-        stream: CallSequence,
+        sequence: CallSequence,
         ranks: abc.Sequence[int],
         description: Description,
         site: Site,
@@ -67,12 +74,12 @@ class Subject:
     ) -> None: ...
 
 class Entry:
-    stream: CallSequence
+    sequence: CallSequence
     ranks: abc.Sequence[int]
     description: Description
     site: Site
     key: int
-    mark: tuple[int, ...]
+    hashes: tuple[int, ...]
     number: int
     started: float
     state: State
@@ -82,17 +89,17 @@ class Entry:
     timeout: float | None
     error: str | None
     fault: GroupFault | None
-    def __init__(self, subject: Subject, number: int, /) -> None: ...
+    def __init__(self, subject: CallKind, number: int, /) -> None: ...
 
-class Journal:
+class EntryRing:
     def __init__(self, capacity: int, /) -> None: ...
-    def add(self, subject: Subject, number: int, state: State, /) -> Entry: ...
+    def add(self, subject: CallKind, number: int, state: State, /) -> Entry: ...
     def find(self, key: int, /) -> Entry | None: ...
     def latest(self, count: int, /) -> list[Entry]: ...
-    def up_to(self, sequence: Sequence, number: int, count: int, /) -> list[Entry]: ...
+    def up_to(self, sequence: Numbering, number: int, count: int, /) -> list[Entry]: ...
     def refresh(self, entry: Entry, /) -> None: ...
     def fresh(self) -> list[Entry]: ...
-    def take_fresh(self, but: abc.Sequence[Sequence], /) -> list[Entry]: ...
+    def take_fresh(self, but: abc.Sequence[Numbering], /) -> list[Entry]: ...
 
 class Followed:
     work: Work
@@ -104,7 +111,7 @@ class Followed:
     future: Any
     abandoned: bool
 
-class Works:
+class WorkTable:
     followed: dict[int, Followed]
     def __init__(self, wait: Callable[..., object], slice: object, /) -> None: ...
     def follow(
@@ -121,9 +128,9 @@ class Completion(enum.Enum):
 class Route:
     def __init__(
         self,
-        journal: Journal,
-        works: Works,
-        subject: Subject,
+        journal: EntryRing,
+        works: WorkTable,
+        subject: CallKind,
         group: Callable[[], object],
         completion: Completion,
         timeout: float | None,

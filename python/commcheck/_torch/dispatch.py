@@ -1,6 +1,6 @@
-"""The guard's adapter to torch: the private APIs that it needs beside those of `_torch_kernels`.
+"""The guard's adapter to torch: the private APIs that it needs beside those of `kernels`.
 
-Unlike `_torch`, these import torch, so they are imported only once the guard starts.
+This imports torch, so it is imported only once the guard starts.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from commcheck._base import stacks
 from commcheck._torch.dynamo import untraced
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -125,7 +127,7 @@ def waits_for_gpu(innermost: FrameType) -> bool:
 
 
 def source_of(work: dist.Work) -> int:
-    """The place of the sender, once a receive from any source has finished."""
+    """The group rank of the sender, once a receive from any source has finished."""
     return work._source_rank()
 
 
@@ -230,6 +232,14 @@ def wait_after_backward(work: dist.Work) -> None:
     """Waits before the backward pass that this thread is in returns, if it is in one."""
     if _C._current_graph_task_id() != -1:
         _queue_callback(work.wait)
+
+
+def caller_of_backward() -> FrameType | None:
+    """The frame that waits for this thread's backward pass. Each GPU's runs on its own thread."""
+    if _C._current_graph_task_id() == -1 or threading.current_thread() is threading.main_thread():
+        return None
+    frame = stacks.main_frame()
+    return frame if frame and frame.f_code.co_name == "_engine_run_backward" else None
 
 
 class unobserved:

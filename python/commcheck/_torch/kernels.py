@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from commcheck._native.guard import Route, Signer
-from commcheck._torch.dispatch import is_capturing
+from commcheck._torch.dispatch import caller_of_backward, is_capturing
 from commcheck._torch.dynamo import untraced
 from commcheck._torch.operators import OPERATORS, Dispatched, Reader
 
@@ -55,7 +55,7 @@ def forget_routes() -> None:
 def intercept_collectives(handlers: Handlers) -> list[str]:
     """Returns the names of the operators that stay unchecked, because they are not as expected."""
     unchecked = []
-    sign = Signer(handlers.is_users, torch.Tensor, torch.ScriptObject).sign
+    sign = Signer(handlers.is_users, torch.Tensor, torch.ScriptObject, caller_of_backward).sign
     if not _REDUCTIONS_ARE_READABLE:
         _overhear_reductions()
     for qualified in sorted(_C._dispatch_get_all_op_names()):

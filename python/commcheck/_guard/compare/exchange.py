@@ -1,6 +1,6 @@
-"""Carries marks between ranks: through shared memory on a host, and in letters between hosts.
+"""Carries the hashes of calls between ranks: in shared memory on a host, else through the store.
 
-Marks are hints. That a call is agreed spares it an inquest, and that it differs starts one.
+Hashes are hints. A call whose hashes agree needs no investigation, and one that differs gets one.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ if TYPE_CHECKING:
     from commcheck._status.watcher import Watcher
 
 _MOST_QUEUED = 8192
-_LETTERS_A_SECOND = 500  # from all ranks together
+_MESSAGES_A_SECOND = 500  # from all ranks together
 
 
 class HashExchange:
     def __init__(self, watcher: Watcher, size: int, suspect: Callable[[int, str], None]) -> None:
-        """`suspect` gets the key of a call that needs an inquest, and the tally's word for why."""
+        """`suspect` gets the key of a call that needs an investigation, and why."""
         self.run = ""  # until the ranks have met
         self.met = threading.Event()  # also set if they never will
-        self.interval = max(0.1, size / _LETTERS_A_SECOND)
+        self.interval = max(0.1, size / _MESSAGES_A_SECOND)
         self.tally = tally.HashTally()
         self._watcher = watcher
         self._size = size
@@ -51,18 +51,18 @@ class HashExchange:
         self._due = threading.Event()
         self._stop = threading.Event()
         self._listener: Future[None] | None = None
-        self._courier = Future(self._work)
+        self._sender = Future(self._work)
 
     def post(self, entry: Entry) -> bool:
         """Returns whether a rank on this host has posted something else. It never waits."""
-        ledger = entry.stream.ledger or self._ledger_of(entry)
+        ledger = entry.sequence.ledger or self._ledger_of(entry)
         if ledger is None:
             with self._lock:
                 if self._known is None:
                     self._early.append(entry)
                     return False
             return self.post(entry)
-        return self.react(entry, ledger.post(entry.mark))
+        return self.react(entry, ledger.post(entry.hashes))
 
     def react(self, entry: Entry, findings: int) -> bool:
         if findings & native.HOST_COMPLETE and self._watcher.rank in entry.ranks:
@@ -74,8 +74,8 @@ class HashExchange:
         return bool(findings & native.DIFFERS)
 
     def agreed(self, entry: Entry, seconds: float = 0.0) -> bool:
-        ledger = entry.stream.ledger or self._ledger_of(entry)
-        key, required_hash = entry.mark[:2]
+        ledger = entry.sequence.ledger or self._ledger_of(entry)
+        key, required_hash = entry.hashes[:2]
         if ledger is None:
             if seconds and self.met.wait(seconds) and self._known is None:
                 time.sleep(seconds)
@@ -102,7 +102,7 @@ class HashExchange:
             return
         self._stop.set()
         self._due.set()
-        self._courier.wait(1.0)
+        self._sender.wait(1.0)
         if self._listener is not None:
             with contextlib.suppress(StoreLost):
                 self._watcher.client.run(lambda store: self._send(store, self._watcher.rank, {}))
@@ -110,7 +110,7 @@ class HashExchange:
                 self._watcher.client.run(self._release_keys)
 
     def _release_keys(self, store: Connection) -> None:
-        """Letters may reach a rank that has closed, so the last one empties all mailboxes."""
+        """Messages may reach a rank that has closed, so the last one empties all mailboxes."""
         key = f"guard/{self.run}/closed"
         if store.add(key, 1) == self._size:
             for rank in range(self._size):
@@ -121,8 +121,8 @@ class HashExchange:
         if self._known is None:
             return None
         ledger, _ = self._ledgers.get(tuple(entry.ranks)) or self._open(self._known, entry)
-        if entry.stream.kind is not Kind.NEW_GROUPS:  # there each call has members of its own
-            entry.stream.ledger = ledger
+        if entry.sequence.kind is not Kind.NEW_GROUPS:  # there each call has members of its own
+            entry.sequence.ledger = ledger
         return ledger
 
     def _open(self, known: GuardPeers, entry: Entry) -> tuple[native.Ledger, int]:
@@ -161,44 +161,44 @@ class HashExchange:
                     self._dispatch(store)
 
     def _dispatch(self, store: Connection) -> None:
-        """Sends this host's complete calls to their judges."""
-        letters: dict[int, list[tally.Share]] = {}
+        """Sends this host's complete calls to the first ranks of their groups."""
+        messages: dict[int, list[tally.Share]] = {}
         for _ in range(len(self._outbox)):
             entry = self._outbox.popleft()
             ledger, present = self._ledgers[tuple(entry.ranks)]
-            if mark := ledger.sum(entry.key):
-                self._awaited[mark[0]] = ledger
-                # Ranks that disagree on a new group's members must still meet one judge.
-                judge = 0 if entry.stream.kind is Kind.NEW_GROUPS else entry.ranks[0]
-                letters.setdefault(judge, []).append(tally.Share(mark, present, len(entry.ranks)))
+            if hashes := ledger.sum(entry.key):
+                self._awaited[hashes[0]] = ledger
+                # Ranks that disagree on a new group's members must still be compared.
+                root = 0 if entry.sequence.kind is Kind.NEW_GROUPS else entry.ranks[0]
+                messages.setdefault(root, []).append(tally.Share(hashes, present, len(entry.ranks)))
         if len(self._awaited) > 2 * _MOST_QUEUED:
             self._awaited = dict(list(self._awaited.items())[-_MOST_QUEUED:])
-        for judge, shares in letters.items():
-            self._deliver(store, judge, {"from": self._watcher.rank, "shares": shares})
+        for root, shares in messages.items():
+            self._deliver(store, root, {"from": self._watcher.rank, "shares": shares})
 
-    def _deliver(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
-        (self._read if rank == self._watcher.rank else self._send)(store, rank, letter)
+    def _deliver(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
+        (self._read if rank == self._watcher.rank else self._send)(store, rank, message)
 
-    def _send(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
-        mailbox.send(store, f"guard/{self.run}/{rank}", letter)
+    def _send(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
+        mailbox.send(store, f"guard/{self.run}/{rank}", message)
 
     def _listen(self, store: Connection) -> None:
         rank = self._watcher.rank
         own = f"guard/{self.run}/{rank}"
         while True:
-            for letter in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
-                if not letter:
+            for message in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
+                if not message:
                     return mailbox.remove(store, own)
-                self._read(store, rank, letter)
+                self._read(store, rank, message)
 
-    def _read(self, store: Connection, rank: int, letter: dict[str, Any]) -> None:
-        if "shares" in letter:
+    def _read(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
+        if "shares" in message:
             with self._lock:
-                replies = self.tally.add(letter["from"], letter["shares"])
+                replies = self.tally.add(message["from"], message["shares"])
             for sender, outcomes in replies.items():
                 self._deliver(store, sender, {"outcomes": outcomes})
             return
-        for outcome, key, required_hash in letter["outcomes"]:
+        for outcome, key, required_hash in message["outcomes"]:
             if outcome != tally.AGREED:
                 self._suspect(key, outcome)
             elif ledger := self._awaited.pop(key, None):

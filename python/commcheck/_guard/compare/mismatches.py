@@ -16,7 +16,7 @@ from commcheck._base.text import (
 from commcheck._guard.model.descriptions import EVERYBODY
 from commcheck._guard.model.journal import Kind
 from commcheck._native import guard as native
-from commcheck._protocol.mismatch import note_tie, odd_ones_out
+from commcheck._protocol.mismatch import differing_fields, disagree_on, odd_ones_out, write_mismatch
 from commcheck._protocol.verdict import DAMAGE, FAILURE, MISMATCH, Verdict
 
 Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see journal.record
@@ -39,21 +39,21 @@ def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
 def crossing(where: str, before: Records, after: Records) -> str:
     """A warning, if some ranks have made two like calls in the opposite order."""
     ranks = sorted(before.keys() & after.keys())
-    marks = {rank: tuple(after[rank]["mark"]) for rank in ranks}
-    kinds = list({mark[4:]: mark for mark in marks.values()}.values())
+    marks = {rank: tuple(after[rank]["hashes"]) for rank in ranks}
+    kinds = list({hashes[4:]: hashes for hashes in marks.values()}.values())
     crossed = {
         one[4:] for one in kinds for other in kinds if native.merge(one, other)[0] & native.CROSSED
     }
-    involved = {rank: mark[4:] for rank, mark in marks.items() if mark[4:] in crossed}
+    involved = {rank: hashes[4:] for rank, hashes in marks.items() if hashes[4:] in crossed}
     if not involved:
         return ""
     record = after[ranks[0]]
-    headline = (
-        f"{_title(record, where)}: {name_ranks(odd_ones_out(involved))} may have swapped it with "
-        "the call before: the same two lines ran in crossed order"
+    cause = (
+        f"{name_ranks(odd_ones_out(involved))} may have swapped it with the call before: "
+        "the same two lines ran in crossed order"
     )
-    lines = table_of({r: f"{before[r]['site']}, then {after[r]['site']}" for r in involved})
-    return message(headline, lines + note_tie(involved))
+    sides = table_of({r: f"{before[r]['site']}, then {after[r]['site']}" for r in involved})
+    return write_mismatch(_title(record, where), cause, sides, involved)
 
 
 def show(record: dict[str, Any]) -> str:
@@ -79,15 +79,15 @@ def _title(record: dict[str, Any], where: str) -> str:
 
 def _calls(records: Records) -> list[str]:
     """Each side's call and line."""
-    camps = ranks_by_value({rank: show(record) for rank, record in records.items()})
+    sides = ranks_by_value({rank: show(record) for rank, record in records.items()})
     rows = [
-        (r, f"{call} at {name_some(records[i]['site'] for i in r)}") for call, r in camps.items()
+        (r, f"{call} at {name_some(records[i]['site'] for i in r)}") for call, r in sides.items()
     ]
     return table(sorted(rows, key=lambda row: -len(row[0])), 6)
 
 
-def _verdict(kind: str, ranks: Iterable[int], headline: str, lines: list[str]) -> Verdict:
-    return Verdict(kind, (), sorted(ranks), message(headline, lines))
+def _verdict(kind: str, ranks: Iterable[int], text: str) -> Verdict:
+    return Verdict(kind, (), sorted(ranks), text)
 
 
 def _odd_ones(records: Records, facts: Mapping[int, Any]) -> list[int]:
@@ -100,32 +100,35 @@ def _flaws(where: str, records: Records) -> Verdict | None:
     if not flawed:
         return None
     first = min(flawed)
-    lines = table_of({rank: f"has {text}" for rank, (_, text) in flawed.items()}, 4)
+    lines = table_of({rank: f"has {text}" for rank, text in flawed.items()}, 4)
     cause = f"the backend would misread the layout on {name_ranks(flawed)}"
     lines = [*_calls(records), *lines, "  Pass .contiguous() tensors."]
-    return _verdict(MISMATCH, flawed, f"{_title(records[first], where)}: {cause}", lines)
+    return _verdict(MISMATCH, flawed, message(f"{_title(records[first], where)}: {cause}", lines))
 
 
 def _arguments(where: str, records: Records) -> Verdict | None:
-    facts = {rank: record["mark"][1] for rank, record in records.items()}
+    facts = {rank: record["hashes"][1] for rank, record in records.items()}
     if len(set(facts.values())) < 2:
-        facts = {rank: record["mark"][2] for rank, record in records.items() if record["mark"][2]}
+        facts = {
+            rank: record["hashes"][2] for rank, record in records.items() if record["hashes"][2]
+        }
     if not (odd := _odd_ones(records, facts) if facts else []):
         return None
     usual = records[min(records.keys() - odd)]
-    ours, theirs = usual["fields"], [records[rank]["fields"] for rank in odd]
-    names = dict.fromkeys(name for fields in [ours, *theirs] for name in fields)
-    differing = [n for n in names if any(_show(f.get(n)) != _show(ours.get(n)) for f in theirs)]
-    calls = {fields["call"] for fields in [ours, *theirs]}
-    if calls == {"send", "recv"}:
-        differing.remove("call")
-        cause = f"does not match the {ours['call']} of {name_ranks(records.keys() - odd)} in"
+    ours, *theirs = (
+        {name: _show(value) for name, value in record["fields"].items()}
+        for record in [usual, *(records[rank] for rank in odd)]
+    )
+    differing = differing_fields(ours, theirs)
+    if {fields["call"] for fields in [ours, *theirs]} == {"send", "recv"}:
+        what = " and ".join(name for name in differing if name != "call") or "number of tensors"
+        other = f"the {ours['call']} of {name_ranks(records.keys() - odd)}"
+        cause = f"{name_ranks(odd)} does not match {other} in the {what}"
     else:
         differing = ["operation"] if "call" in differing else differing
-        cause = "disagrees on" if len(odd) == 1 else "disagree on"
-    what = " and ".join(differing) or "number of tensors"
-    headline = f"{_title(usual, where)}: {name_ranks(odd)} {cause} the {what}"
-    return _verdict(MISMATCH, odd, headline, _calls(records) + note_tie(facts))
+        cause = disagree_on(odd, differing or ["number of tensors"])
+    text = write_mismatch(_title(usual, where), cause, _calls(records), facts)
+    return _verdict(MISMATCH, odd, text)
 
 
 def _broken_links(records: Records) -> dict[tuple[int, int], tuple[str | None, str | None]]:
@@ -153,12 +156,11 @@ def _amounts(where: str, records: Records) -> Verdict | None:
         f"  rank {sender} sends {sent or 'nothing'} to rank {to}, which expects {got or 'nothing'}"
         for (sender, to), (sent, got) in list(links.items())[:4]
     ]
-    verb = "disagrees" if len(odd) == 1 else "disagree"
     title = _title(records[min(odd)], where)
     what = "split sizes or their dtype" if title.startswith("all_to_all") else "layout"
-    headline = f"{title}: {name_ranks(odd)} {verb} on the {what}"
-    tie = note_tie(dict(enumerate(involved.elements())))
-    return _verdict(MISMATCH, odd, headline, lines + _calls(records) + tie)
+    facts = dict(enumerate(involved.elements()))
+    text = write_mismatch(title, disagree_on(odd, [what]), lines + _calls(records), facts)
+    return _verdict(MISMATCH, odd, text)
 
 
 def _refusals(where: str, records: Records) -> Verdict | None:
@@ -169,23 +171,23 @@ def _refusals(where: str, records: Records) -> Verdict | None:
     if not refused or not any(each["launched"] for each in records.values()):
         return None
     headline = f"{_title(records[min(refused)], where)} failed on {name_ranks(refused)}"
-    return _verdict(FAILURE, refused, headline, table_of(refused, 4) + _calls(records))
+    return _verdict(FAILURE, refused, message(headline, table_of(refused, 4) + _calls(records)))
 
 
 def _groups(records: Records) -> Verdict | None:
     """Only a member can be left waiting, so ranks may differ on a group that they are not in."""
     lists = {rank: tuple(record["fields"]["ranks"]) for rank, record in records.items()}
     expected = {members for rank, members in lists.items() if rank in members}
-    rivals = {record["mark"][2] for record in records.values()} - {0}
+    rivals = {record["hashes"][2] for record in records.values()} - {0}
     alike = all(lists.get(rank, members) == members for members in expected for rank in members)
     if alike and len(rivals) < 2:
         return None
     odd = odd_ones_out(lists)
     verb = "creates" if len(odd) == 1 else "create"
     title = _title(records[odd[0]], "")
-    headline = f"{title}: {name_ranks(odd)} {verb} other groups, or groups in a different order"
+    cause = f"{name_ranks(odd)} {verb} other groups, or groups in a different order"
     advice = "  Every rank must call new_group for every group, in the same order."
-    return _verdict(MISMATCH, odd, headline, [*_calls(records), *note_tie(lists), advice])
+    return _verdict(MISMATCH, odd, write_mismatch(title, cause, _calls(records), lists, [advice]))
 
 
 def _payloads(where: str, records: Records) -> Verdict | None:
@@ -201,12 +203,12 @@ def _payloads(where: str, records: Records) -> Verdict | None:
             f"  rank {sender} sent checksum {sent}, and rank {to} received {got}"
             for (sender, to), (sent, got) in list(links.items())[:4]
         ]
-        return _verdict(DAMAGE, {*senders, *receivers}, headline, lines + sites)
+        return _verdict(DAMAGE, {*senders, *receivers}, message(headline, lines + sites))
     results = {
         r: each["fields"]["result"] for r, each in records.items() if "result" in each["fields"]
     }
     if results and (odd := odd_ones_out(results)):
-        headline = f"{title}: the result is corrupted: it differs on {name_ranks(odd)}"
+        cause = f"the result is corrupted: it differs on {name_ranks(odd)}"
         lines = table_of({rank: f"has checksum {text}" for rank, text in results.items()}, 4)
-        return _verdict(DAMAGE, odd, headline, lines + sites + note_tie(results))
+        return _verdict(DAMAGE, odd, write_mismatch(title, cause, lines + sites, results))
     return None

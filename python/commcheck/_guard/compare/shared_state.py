@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from commcheck._base.timings import timings
 from commcheck._comm import Future
+from commcheck._store import election
 from commcheck._store.client import Connection, StoreLost
 
 if TYPE_CHECKING:
@@ -53,19 +53,11 @@ class SharedState:
 
     def is_first(self, duty: str) -> bool:
         """True on one of the ranks that ask. Raises StoreLost."""
-        own = uuid.uuid4().bytes
-        return self.request(duty, lambda store, key: store.propose(key, own)) == own
+        return self.request(duty, election.elect)
 
     def take_turn(self, duty: str, seen: int) -> tuple[bool, int]:
         """Whether no other rank has taken a turn since turn `seen`, and the latest turn."""
-
-        def take(store: Connection, key: str) -> tuple[bool, int]:
-            if (turn := store.add(key, 0)) != seen:
-                return False, turn
-            turn = store.add(key, 1)
-            return turn == seen + 1, turn
-
         try:
-            return self.request(duty, take)
+            return self.request(duty, lambda store, key: election.take_turn(store, key, seen))
         except StoreLost:
             return True, seen

@@ -89,7 +89,7 @@ class Absences:
         lines = table_of({rank: f"made it at {site}" for rank, site in made.items()}, 4)
         order = sorted(statuses, key=lambda rank: (rank in made, statuses[rank].answered))
         lines += table_of_ranks({rank: describe_rank(statuses[rank]) for rank in order}, statuses)
-        if polled and entry.stream.kind is Kind.MESSAGES:
+        if polled and entry.sequence.kind is Kind.MESSAGES:
             lines += [
                 "  On Gloo, is_completed() of a send or receive is False until wait() is called."
             ]
@@ -122,7 +122,7 @@ class Absences:
             cause = f"ranks{zlib.crc32(repr(sorted(mute)).encode())}"
         else:
             cause = f"call{min(counts[each] for each in absent)}"
-        topic, latest = f"{entry.stream.base}/{kind}/{cause}", max(counts.values())
+        topic, latest = f"{entry.sequence.base}/{kind}/{cause}", max(counts.values())
         if entry.number <= self._covered.get(topic, 0):
             return False
         if len(self._covered) > _MOST_REMEMBERED:

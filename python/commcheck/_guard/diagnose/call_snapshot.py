@@ -40,7 +40,7 @@ class CallSnapshot:
         self.accounts = accounts
         self.waited = clock.now() - entry.started
         self._shared = shared
-        name = entry.stream.name
+        name = entry.sequence.name
         self.counts = {rank: each["count"].get(name, 0) for rank, each in accounts.items()}
         self.gone = {rank for rank, status in statuses.items() if status.is_gone}
         self.records: dict[int, dict[int, dict[str, Any]]] = {}  # by number and rank
@@ -49,7 +49,7 @@ class CallSnapshot:
                 # A call that its backend has refused does not count while the rank may try again.
                 refused = record["error"] and not record["launched"]
                 retried = refused and record["number"] > self.counts[rank] and rank not in self.gone
-                if record["stream"] == name and not retried:
+                if record["sequence"] == name and not retried:
                     self.records.setdefault(record["number"], {})[rank] = record
         self.missing = [rank for rank in entry.ranks if self.counts.get(rank, 0) < entry.number]
 
@@ -120,7 +120,7 @@ class CallSnapshot:
         return with_history(verdict, self.accounts)
 
     def _loose(self, rank: int) -> bool:
-        is_message = self.entry.stream.lane is not self.entry.stream
+        is_message = self.entry.sequence.collectives is not self.entry.sequence
         return is_message and bool(self.accounts.get(rank, {}).get("loose"))
 
     def _with_last_pairing(self, verdict: Verdict) -> Verdict:

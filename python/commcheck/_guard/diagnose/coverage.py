@@ -30,15 +30,19 @@ class Coverage:
         self._started_late = started_late  # after init_process_group
         self._journal = journal
         self._shared = shared
-        self._unsaid: collections.deque[tuple[str, str]] = collections.deque()  # topics and texts
+        self._notices: collections.deque[tuple[str, str]] = collections.deque()  # topics and texts
 
-    def stand_down(self, lane: CallSequence, reason: str) -> None:
+    def stand_down(self, collectives: CallSequence, reason: str) -> None:
         """For one backend of one group. It never waits."""
-        if not lane.unchecked:
-            lane.unchecked = reason
+        if not collectives.unchecked:
+            collectives.unchecked = reason
             forget_routes()
-            group = f"the group of {name_ranks(lane.ranks)}" if lane.backend else lane.name
-            self._unsaid.append((lane.name, f"no longer checks {group}: {reason}"))
+            group = (
+                f"the group of {name_ranks(collectives.ranks)}"
+                if collectives.backend
+                else collectives.name
+            )
+            self._notices.append((collectives.name, f"no longer checks {group}: {reason}"))
 
     def contain(self, error: Exception) -> bool:
         """Stands down and returns True if `error` is a failure of the guard's own."""
@@ -52,30 +56,42 @@ class Coverage:
             log.warn(f"commcheck guard: stands down, and the job runs on: {self.off}", error)
         return True
 
-    def speak(self) -> None:
-        while self._unsaid:
-            topic, text = self._unsaid.popleft()
+    def log_notices(self) -> None:
+        while self._notices:
+            topic, text = self._notices.popleft()
             with contextlib.suppress(StoreLost):
                 if not self._shared.is_first(f"unchecked/{topic}"):
                     continue
             first_rank.warn(self._shared.watcher, f"commcheck guard: {text}")
 
     def has_exact_counts(self) -> bool:
-        lanes = self._journal.streams.copy().values()
-        return not (self.loose_receiver or self.ran_ahead or any(each.bypassed for each in lanes))
+        sequences = self._journal.sequences.copy().values()
+        return not (
+            self.loose_receiver or self.ran_ahead or any(each.bypassed for each in sequences)
+        )
 
     def account(self) -> dict[str, Any]:
-        lanes = self._journal.streams.copy().values()
+        sequences = self._journal.sequences.copy().values()
         return {
             "off": self.off,
-            "unchecked": {lane.name: lane.unchecked for lane in lanes if lane.unchecked},
-            "bypassed": {lane.name: lane.bypassed for lane in lanes if lane.bypassed},
+            "unchecked": {
+                collectives.name: collectives.unchecked
+                for collectives in sequences
+                if collectives.unchecked
+            },
+            "bypassed": {
+                collectives.name: collectives.bypassed
+                for collectives in sequences
+                if collectives.bypassed
+            },
             "loose": self.loose_receiver,
             "ran_ahead": self.ran_ahead,
             "started_late": self._started_late,
         }
 
-    def heed(self, lane: CallSequence, accounts: Mapping[int, dict[str, Any]]) -> bool:
+    def stand_down_if_apart(
+        self, collectives: CallSequence, accounts: Mapping[int, dict[str, Any]]
+    ) -> bool:
         """Stands down if the ranks' accounts show that their counts cannot be compared."""
         ahead, late = (
             {rank for rank, each in accounts.items() if each[fact]}
@@ -87,13 +103,13 @@ class Coverage:
         elif ahead and late - ahead:
             self.off = _APART
             forget_routes()
-            self._unsaid.append(("", f"stands down: {_APART}"))
-        elif len({each["bypassed"].get(lane.name, 0) for each in accounts.values()}) > 1:
-            self.stand_down(lane, _BYPASSED)
+            self._notices.append(("", f"stands down: {_APART}"))
+        elif len({each["bypassed"].get(collectives.name, 0) for each in accounts.values()}) > 1:
+            self.stand_down(collectives, _BYPASSED)
         for each in accounts.values():
-            if reason := each["unchecked"].get(lane.name):
-                self.stand_down(lane, reason)
-        return bool(self.off or lane.unchecked)
+            if reason := each["unchecked"].get(collectives.name):
+                self.stand_down(collectives, reason)
+        return bool(self.off or collectives.unchecked)
 
 
 def _is_programs(filename: str) -> bool:

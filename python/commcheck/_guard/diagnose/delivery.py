@@ -5,45 +5,24 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
-from commcheck._base import clock
-from commcheck._base import log as _log
-from commcheck._base.errors import CommCheckError
+from commcheck._base import clock, log
 from commcheck._base.exit import fail_at_exit
 from commcheck._base.text import name_exception
+from commcheck._guard.model.fault import GroupFault
 from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._native.guard import Entry, State
-from commcheck._protocol.verdict import DAMAGE, MISMATCH, MISSING, Verdict, unpack_verdict
+from commcheck._protocol.verdict import DAMAGE, MISMATCH, MISSING
 from commcheck._torch.kernels import forget_routes
 
 
-class GroupFault(NamedTuple):
-    verdict: Verdict
-    stream: str
-    number: int
-    usable: bool  # every rank is holding the call, so all can skip it
-
-    def error(self) -> CommCheckError:
-        error = self.verdict.error()
-        error.group_usable = self.usable
-        return error
-
-    def pack(self) -> list[Any]:
-        return [self.verdict.pack(), *self[1:]]
-
-
-def unpack_fault(packed: Any) -> GroupFault | None:
-    verdict = unpack_verdict(packed[0]) if packed else None
-    return verdict and GroupFault(verdict, *packed[1:])
-
-
 @dataclasses.dataclass
-class Lasting:
+class LastingFault:
     """A fault that has made a sequence of calls unusable on this rank."""
 
     fault: GroupFault
-    stream: CallSequence
+    sequence: CallSequence
     entry: Entry | None  # if this rank has made the call
     since: float
     raised: bool = False  # on any thread
@@ -55,14 +34,14 @@ class Lasting:
         if entry is None or entry.error or self.raised_in_call:
             return False
         passed = entry.state is State.DONE or (entry.launched and entry.state is State.UNSEEN)
-        sent = entry.stream.calls.kind is Kind.MESSAGES and entry.ranks[1] == rank
+        sent = entry.sequence.calls.kind is Kind.MESSAGES and entry.ranks[1] == rank
         return passed and not sent and self.fault.verdict.kind in (MISMATCH, DAMAGE)
 
 
-class Faults:
+class FaultDelivery:
     def __init__(self, rank: int) -> None:
         self.latest: GroupFault | None = None
-        self.lasting: list[Lasting] = []
+        self.lasting: list[LastingFault] = []
         self._rank = rank
         self._logged: set[str] = set()
         self._lock = threading.Lock()
@@ -76,25 +55,25 @@ class Faults:
         unheard = (each.fault for each in self.lasting if not each.raised)
         return next((fault for fault in unheard if fault.verdict.kind != MISSING), None)
 
-    def note(self, fault: GroupFault, stream: CallSequence, entry: Entry | None) -> None:
+    def note(self, fault: GroupFault, sequence: CallSequence, entry: Entry | None) -> None:
         with self._lock:
-            if stream.calls.fault is not None or (entry and entry.fault):
+            if sequence.calls.fault is not None or (entry and entry.fault):
                 return
             if not (fault.usable and entry and entry.held):
-                self.lasting.append(Lasting(fault, stream.calls, entry, clock.now()))
-                stream.calls.fault = fault
+                self.lasting.append(LastingFault(fault, sequence.calls, entry, clock.now()))
+                sequence.calls.fault = fault
             if entry:
                 entry.fault, entry.settled = fault, True
             self.latest = fault
         forget_routes()  # they do not look for faults
 
     def check(
-        self, stream: CallSequence, entry: Entry | None = None, cause: Exception | None = None
+        self, sequence: CallSequence, entry: Entry | None = None, cause: Exception | None = None
     ) -> None:
         """Raises a fault that concerns the calling thread. `cause` is the backend's own error."""
         if self.latest is None:
             return
-        fault = (entry and entry.fault) or stream.calls.fault
+        fault = (entry and entry.fault) or sequence.calls.fault
         if fault := fault or (self.undelivered if _is_main_thread() else None):
             if entry:  # A call that has raised is not at fault a second time, however it ends.
                 entry.fault, entry.settled = fault, True
@@ -120,7 +99,7 @@ class Faults:
         text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {error}"
         if text not in self._logged:
             self._logged = {text} if len(self._logged) > 100 else self._logged | {text}
-            _log.write(text)
+            log.write(text)
         return text
 
     def close(self) -> None:
@@ -130,7 +109,7 @@ class Faults:
         if any(each.may_have_misled(self._rank) for each in self.lasting):
             if getattr(sys, "last_value", None) is None:
                 text = "will not exit with status 0, because a wrong value may have been used"
-                _log.write(f"commcheck guard: rank {self._rank} {text}")
+                log.write(f"commcheck guard: rank {self._rank} {text}")
             fail_at_exit()
 
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._base.process import DEAD
 from commcheck._base.text import message, ranks_by_value
 from commcheck._base.timings import timings
@@ -20,12 +19,12 @@ from commcheck._guard.compare import mismatches
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot, with_history
 from commcheck._guard.diagnose.coverage import Coverage
-from commcheck._guard.diagnose.delivery import Faults, GroupFault, unpack_fault
+from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.waits import Waits, is_symmetric
+from commcheck._guard.model.fault import GroupFault, unpack_fault
 from commcheck._guard.model.journal import Journal, Kind, is_withdrawn, record, title
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
-from commcheck._protocol.codec import seal, unseal
 from commcheck._protocol.question import Question
 from commcheck._protocol.verdict import MISMATCH, MISSING, Verdict
 from commcheck._status import first_rank, polling
@@ -34,6 +33,7 @@ from commcheck._status.diagnosis import Diagnosis, RankStatus
 from commcheck._status.store_loss import report_store_loss
 from commcheck._status.termination import TERMINATED
 from commcheck._store.client import Connection, StoreLost
+from commcheck._store.election import publish_once
 
 
 class Investigator:
@@ -42,7 +42,7 @@ class Investigator:
         shared: SharedState,
         journal: Journal,
         coverage: Coverage,
-        faults: Faults,
+        faults: FaultDelivery,
         waits: Waits,
     ) -> None:
         self._shared = shared
@@ -60,13 +60,13 @@ class Investigator:
         numbering = f"guard {self._shared.run or self._shared.epoch}"
         # Before the counts: a rank that is blocked adds no call.
         wait = self._waits.describe(numbering, self._coverage.has_exact_counts())
-        call = (asked["stream"], asked["number"]) if asked else ("",) if question else ()
+        call = (asked["sequence"], asked["number"]) if asked else ("",) if question else ()
         account = answer["guard"] = self._account(*call)
         if self._coverage.off:
             return
         answer["counts"][numbering] = {
-            name: sys.maxsize if stream.lane.unchecked else stream.count
-            for name, stream in self._journal.streams.copy().items()
+            name: sys.maxsize if sequence.collectives.unchecked else sequence.count
+            for name, sequence in self._journal.sequences.copy().items()
         }
         if wait and not answer["wait"]:
             answer["wait"] = wait.pack()
@@ -74,11 +74,10 @@ class Investigator:
             answer["last"] = account["finished"]
 
     def suspect(self, entry: Entry) -> None:
-        """Looks into a call whose marks differ. One rank does so for all, if it can."""
-        if self._shared.run and not self._shared.take_turn(f"{entry.key}/inquest", 0)[0]:
-            give_up = clock.now() + self._patience_for(entry) + 2 * timings.answer
-            while clock.now() < give_up and not self._is_judged(entry):
-                time.sleep(0.005)
+        """Looks into a call whose hashes differ. One rank does so for all, if it can."""
+        if self._shared.run and not self._shared.take_turn(f"{entry.key}/investigation", 0)[0]:
+            deadline = Deadline(self._patience_for(entry) + 2 * timings.answer)
+            deadline.poll(lambda: self._is_judged(entry))
         if self._is_judged(entry):
             return
         if not self._shared.trouble or entry.description.flaw:
@@ -90,10 +89,12 @@ class Investigator:
                 f"  rank {rank}  {mismatches.show(record(entry))} at {entry.site.text}",
                 f"  The others cannot be asked without the store: {trouble}",
             ]
-            if entry.stream.kind is not Kind.NEW_GROUPS and self._coverage.has_exact_counts():
+            if entry.sequence.kind is not Kind.NEW_GROUPS and self._coverage.has_exact_counts():
                 self._announce(entry, Verdict(MISMATCH, (), (), message(headline, lines)), ())
 
-    def examine(self, entry: Entry, overdue: bool = False, patience: float = 1.0) -> CallSnapshot:
+    def examine(
+        self, entry: Entry, overdue: bool = False, patience: float | None = None
+    ) -> CallSnapshot:
         """Notes any fault in the call or those just before it. Settles a call that has none.
 
         It is `overdue` once the guard is to raise on its own clock.
@@ -110,8 +111,8 @@ class Investigator:
             self._announce(entry, verdict, (), quiet=self._may_be_expected(snapshot, verdict.ranks))
         elif not snapshot.missing:
             entry.settled = True
-        elif entry.held and entry.stream.kind is Kind.MESSAGES and snapshot.has_loose_receiver():
-            entry.stream.may_hold = False
+        elif entry.held and entry.sequence.kind is Kind.MESSAGES and snapshot.has_loose_receiver():
+            entry.sequence.may_hold = False
         elif entry.held and self._may_finish_without(snapshot):
             entry.held = False
         return snapshot
@@ -122,26 +123,25 @@ class Investigator:
         accounts = {rank: snapshot.chain[rank].answer["guard"] for rank in waits}
         verdict = with_history(write_deadlock(diagnosis, snapshot.chain), accounts)
         calls = ranks_by_value({rank: wait.call[1:] for rank, wait in waits.items()})
-        own = GroupFault(verdict, entry.stream.name, entry.number, False)
+        own = GroupFault(verdict, entry.sequence.name, entry.number, False)
         verdict = self._propose("deadlock/{}/{}".format(*min(calls)), own).verdict
         for call, ranks in calls.items():
             self._ask(*call, ranks, fault=GroupFault(verdict, *call, False).pack())
         self._adopt(GroupFault(verdict, *waits[self._watcher.rank].call[1:], False))
 
     def warn_of_crossing(self, entry: Entry) -> None:
-        snapshot, give_up = self.take_snapshot(entry), clock.now() + timings.stragglers / 2
-        while snapshot.missing and clock.now() < give_up:
-            time.sleep(0.02)
-            snapshot = self.take_snapshot(entry)
+        for _ in Deadline(timings.stragglers / 2).attempts(0.02):
+            if not (snapshot := self.take_snapshot(entry)).missing:
+                break
         before, after = (snapshot.records.get(entry.number - back, {}) for back in (1, 0))
         if not self._is_judged(entry) and (
-            text := mismatches.crossing(entry.stream.where, before, after)
+            text := mismatches.crossing(entry.sequence.where, before, after)
         ):
             first_rank.warn(self._watcher, f"commcheck guard: warning: {text}")
 
-    def take_snapshot(self, entry: Entry, patience: float = timings.answer) -> CallSnapshot:
-        call = entry.stream.name, entry.number
-        statuses = self._ask(*call, self._witnesses(entry), patience)
+    def take_snapshot(self, entry: Entry, patience: float | None = None) -> CallSnapshot:
+        call = entry.sequence.name, entry.number
+        statuses = self._ask(*call, self._members(entry), patience)
         accounts = {self._watcher.rank: self._account(*call)}
         for rank, status in statuses.items():
             account = status.answer.get("guard")
@@ -154,7 +154,7 @@ class Investigator:
                 statuses[rank] = RankStatus()
         if not all(status.answer for status in statuses.values()):
             self._shared.probe()
-        if self._coverage.heed(entry.stream.lane, accounts):
+        if self._coverage.stand_down_if_apart(entry.sequence.collectives, accounts):
             entry.settled = True
         return CallSnapshot(self._shared, entry, statuses, accounts)
 
@@ -180,8 +180,8 @@ class Investigator:
     def _may_finish_without(self, snapshot: CallSnapshot) -> bool:
         """Whether to launch a held call: the missing ranks may be waiting for what follows it."""
         entry = snapshot.entry
-        blocks_anyway = is_symmetric(entry) and entry.stream.lane.backend == "gloo"
-        if entry.stream.kind is not Kind.COLLECTIVES or blocks_anyway:
+        blocks_anyway = is_symmetric(entry) and entry.sequence.collectives.backend == "gloo"
+        if entry.sequence.kind is not Kind.COLLECTIVES or blocks_anyway:
             return False
         return {*snapshot.are_waiting(), *snapshot.gone} >= {*snapshot.missing}
 
@@ -193,28 +193,26 @@ class Investigator:
         return is_listener and exit_reasons <= {"exited", "destroyed its process group"}
 
     def _find_disagreement(self, snapshot: CallSnapshot) -> bool:
-        stream, rank = snapshot.entry.stream, self._watcher.rank
+        sequence, rank = snapshot.entry.sequence, self._watcher.rank
         for number, records in sorted(snapshot.records.items()):
-            entry = self._journal.find(stream.base + number)
+            entry = self._journal.find(sequence.base + number)
             if entry is None or entry.fault or is_withdrawn(entry):
                 continue
-            if mismatches.judge(stream.kind, stream.where, {**records, rank: record(entry)}):
+            if mismatches.judge(sequence.kind, sequence.where, {**records, rank: record(entry)}):
                 return self._conclude(entry)
         return False
 
     def _conclude(self, entry: Entry) -> bool:
-        stream = entry.stream
-        give_up = clock.now() + self._patience_for(entry)
-        while True:
+        sequence = entry.sequence
+        for _ in Deadline(self._patience_for(entry)).attempts(0.02):
             snapshot = self.take_snapshot(entry)
             records = snapshot.records.get(entry.number, {})
-            awaited = set(self._witnesses(entry)) - records.keys() - snapshot.gone
+            awaited = set(self._members(entry)) - records.keys() - snapshot.gone
             if self._is_judged(entry):
                 return True
-            if not awaited or clock.now() > give_up or self._shared.trouble:
+            if not awaited or self._shared.trouble:
                 break
-            time.sleep(0.02)
-        verdict = mismatches.judge(stream.kind, stream.where, records)
+        verdict = mismatches.judge(sequence.kind, sequence.where, records)
         if verdict is not None:
             usable = all(rank in records and records[rank]["held"] for rank in entry.ranks)
             self._announce(entry, snapshot.with_history(verdict), snapshot.accounts, usable)
@@ -224,20 +222,20 @@ class Investigator:
         self,
         entry: Entry,
         verdict: Verdict,
-        audience: Iterable[int],
+        recipients: Iterable[int],
         usable: bool = False,
         quiet: bool = False,
     ) -> None:
-        own = GroupFault(verdict, entry.stream.name, entry.number, usable)
+        own = GroupFault(verdict, entry.sequence.name, entry.number, usable)
         fault = self._propose(f"{entry.key}/fault", own, quiet)
-        self._ask(entry.stream.name, entry.number, audience, fault=fault.pack())
-        self._faults.note(fault, entry.stream, entry)
+        self._ask(entry.sequence.name, entry.number, recipients, fault=fault.pack())
+        self._faults.note(fault, entry.sequence, entry)
 
     def _propose(self, name: str, own: GroupFault, quiet: bool = False) -> GroupFault:
         """The first proposal stands, so that all ranks raise the same. Its author logs it."""
 
         def propose(store: Connection, key: str) -> Any:
-            return unseal(store.propose(key, seal([own.pack(), self._watcher.rank], key)), key)
+            return publish_once(store, key, [own.pack(), self._watcher.rank])
 
         packed, author = own.pack(), self._watcher.rank
         if self._shared.run:
@@ -252,61 +250,65 @@ class Investigator:
         return fault
 
     def _account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
-        latest, streams = self._faults.latest, self._journal.streams.copy()
-        count = {each: stream.count for each, stream in streams.items() if name in (None, each)}
-        facts = {"count": count, "fault": latest and latest.pack(), **self._credentials()}
+        latest, sequences = self._faults.latest, self._journal.sequences.copy()
+        count = {
+            each: sequence.count for each, sequence in sequences.items() if name in (None, each)
+        }
+        facts = {"count": count, "fault": latest and latest.pack(), **self._run_id()}
         return self._journal.account(name, number) | self._coverage.account() | facts
 
     def _ask(
         self,
-        stream: str,
+        sequence: str,
         number: int,
         ranks: Iterable[int],
-        patience: float = timings.answer,
+        patience: float | None = None,
         **news: object,
     ) -> dict[int, RankStatus]:
         question = Question(
-            guard={"stream": stream, "number": number, **self._credentials(), **news}
+            guard={"sequence": sequence, "number": number, **self._run_id(), **news}
         )
         others = [rank for rank in ranks if rank != self._watcher.rank]
-        patience = 0.0 if self._shared.trouble else patience
+        patience = 0.0 if self._shared.trouble else patience or timings.answer
         return polling.look_for(
             self._watcher, others, question, {}, patience, bool(self._shared.run)
         )
 
     def _adopt(self, fault: GroupFault, explained: Entry | None = None) -> None:
-        if stream := self._journal.streams.get(fault.stream):
-            self._faults.note(fault, stream, self._journal.find(stream.base + fault.number))
+        if sequence := self._journal.sequences.get(fault.sequence):
+            self._faults.note(fault, sequence, self._journal.find(sequence.base + fault.number))
         if explained and explained.state is State.CUT_OFF:
-            self._faults.note(fault, explained.stream, explained)
+            self._faults.note(fault, explained.sequence, explained)
 
     def _concerns(self, fault: GroupFault, entry: Entry) -> bool:
         """Whether another rank's fault explains this call. That rank may have left over it."""
         if fault.usable:
-            return (fault.stream, fault.number) == (entry.stream.name, entry.number)
+            return (fault.sequence, fault.number) == (entry.sequence.name, entry.number)
         if fault.verdict.kind == MISSING and entry.state is State.DONE:
             return False
-        return fault.stream == entry.stream.name or entry.state is State.CUT_OFF
+        return fault.sequence == entry.sequence.name or entry.state is State.CUT_OFF
 
     def _is_judged(self, entry: Entry) -> bool:
-        unchecked = self._coverage.off or entry.stream.lane.unchecked
+        unchecked = self._coverage.off or entry.sequence.collectives.unchecked
         return bool(
-            entry.fault or entry.stream.calls.fault or self._faults.undelivered or unchecked
+            entry.fault or entry.sequence.calls.fault or self._faults.undelivered or unchecked
         )
 
-    def _witnesses(self, entry: Entry) -> Iterable[int]:
-        return range(self._watcher.world_size) if entry.stream.name == "new_group" else entry.ranks
+    def _members(self, entry: Entry) -> Iterable[int]:
+        return (
+            range(self._watcher.world_size) if entry.sequence.name == "new_group" else entry.ranks
+        )
 
     def _patience_for(self, entry: Entry) -> float:
         return timings.stragglers_of_held_call if entry.held else timings.stragglers
 
-    def _credentials(self) -> dict[str, Any]:
+    def _run_id(self) -> dict[str, Any]:
         return {"run": self._shared.run, "epoch": self._shared.epoch}
 
-    def _of_this_run(self, credentials: Mapping[str, Any]) -> bool:
-        if self._shared.run and credentials["run"]:
-            return bool(credentials["run"] == self._shared.run)
-        return bool(credentials["epoch"] == self._shared.epoch)
+    def _of_this_run(self, run_id: Mapping[str, Any]) -> bool:
+        if self._shared.run and run_id["run"]:
+            return bool(run_id["run"] == self._shared.run)
+        return bool(run_id["epoch"] == self._shared.epoch)
 
     def _is_current(self, status: RankStatus) -> bool:
         """Before the ranks have met, another machine's last words may be from an earlier run."""

@@ -1,13 +1,14 @@
-"""The thread that follows up on calls that are not agreed soon, and has the last word."""
+"""The thread that follows up on calls that are not agreed soon, and at exit."""
 
 from __future__ import annotations
 
 import collections
 import math
 import threading
-import time
 
 from commcheck._base import clock, settings
+from commcheck._base.deadline import Deadline
+from commcheck._base.threads import start_thread
 from commcheck._base.timings import timings
 from commcheck._comm.call import usual_timeout, usual_warn_after
 from commcheck._guard.compare import tally
@@ -17,7 +18,7 @@ from commcheck._guard.diagnose.absences import Absences
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.diagnose.census import Census
 from commcheck._guard.diagnose.coverage import Coverage
-from commcheck._guard.diagnose.delivery import Faults
+from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.investigator import Investigator
 from commcheck._guard.diagnose.unblocking import Unblocker
 from commcheck._guard.diagnose.works import Works
@@ -36,16 +37,13 @@ class _Watch:
         self.since = entry.started  # or the last progress of the slowest rank
         self.next_ask = entry.started + first_ask
         self.slowest: int | None = None
-        self.stage = (
-            False,
-            False,
-            False,
-        )  # whether it was late, near the backend's time-out, and overdue
+        # Whether it was late, near the backend's time-out, and overdue.
+        self.stage = False, False, False
         self.deferred = False
 
 
 class Suspicions:
-    """Calls that need an inquest. Adding one never waits."""
+    """Calls that need an investigation. Adding one never waits."""
 
     def __init__(self) -> None:
         self.queue: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
@@ -68,7 +66,7 @@ class Monitor:
         exchange: HashExchange,
         investigator: Investigator,
         coverage: Coverage,
-        faults: Faults,
+        faults: FaultDelivery,
         works: Works,
         suspicions: Suspicions,
     ) -> None:
@@ -88,8 +86,7 @@ class Monitor:
         self._turns: dict[str, int] = {}
         self._crossings: set[tuple[int, ...]] = set()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="commcheck", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._run)
 
     def close(self) -> None:
         """Checks what is still open, before this rank's records go out of reach."""
@@ -100,7 +97,7 @@ class Monitor:
         if not self._coverage.off:
             self._check_open_calls(timings.last_hashes + self._exchange.interval)
             self.census.tick(closing=True)
-        self._coverage.speak()
+        self._coverage.log_notices()
         self._works.abandon()
         self._faults.close()
 
@@ -126,7 +123,7 @@ class Monitor:
                 self._coverage.contain(error)
 
     def _tick(self) -> None:
-        self._coverage.speak()
+        self._coverage.log_notices()
         self._works.review()
         if self._faults.lasting:
             self._works.abandon()
@@ -145,23 +142,22 @@ class Monitor:
     def _latest(self) -> list[Entry]:
         """The last call of each sequence that was used of late."""
         recent = [*self._journal.latest(8), *self._journal.fresh()]
-        return list({entry.stream: entry for entry in recent}.values())
+        return list({entry.sequence: entry for entry in recent}.values())
 
     def _check_open_calls(self, linger: float) -> None:
         exchange = self._exchange
         exchange.flush()
-        give_up = clock.now() + (linger if exchange.spans_hosts() else 0.0)
-        while True:
+        deadline = Deadline(linger if exchange.spans_hosts() else 0.0)
+        for _ in deadline.attempts():
             self._follow_suspicions()
             self._works.review()
             self._update_watches()
             done = not self._watches and exchange.tally.is_idle()
-            if done or self._faults.undelivered or clock.now() >= give_up:
+            if done or self._faults.undelivered:
                 break
-            time.sleep(0.005)
         latest = [e for e in self._journal.fresh() if self._is_open(e)]
         for entry in [*(watch.entry for watch in self._watches.values()), *latest]:
-            if self._is_open(entry) and clock.now() < give_up + 2 * timings.answer:
+            if self._is_open(entry) and not deadline.extended(2 * timings.answer).expired:
                 self._investigator.examine(entry)
 
     def _follow_suspicions(self) -> None:
@@ -171,14 +167,14 @@ class Monitor:
                 continue
             if why != tally.CROSSED:
                 self._investigator.suspect(entry)
-            elif entry.mark[4:] not in self._crossings and len(self._crossings) < _MOST_CROSSINGS:
-                self._crossings.add(entry.mark[4:])
+            elif entry.hashes[4:] not in self._crossings and len(self._crossings) < _MOST_CROSSINGS:
+                self._crossings.add(entry.hashes[4:])
                 self._investigator.warn_of_crossing(entry)
 
     def _is_open(self, entry: Entry) -> bool:
-        if entry.settled or entry.state is State.IDLE or entry.stream.calls.fault:
+        if entry.settled or entry.state is State.IDLE or entry.sequence.calls.fault:
             return False
-        if entry.stream.lane.unchecked:
+        if entry.sequence.collectives.unchecked:
             return False
         return bool(entry.error) or not self._exchange.agreed(entry)
 
@@ -190,7 +186,7 @@ class Monitor:
         )
         for entry in self._journal.take_fresh(list(watches)):
             if self._is_open(entry):
-                watches[entry.stream] = _Watch(entry, first_ask)
+                watches[entry.sequence] = _Watch(entry, first_ask)
         self._works.waits.unconfirmed = [watch.entry for watch in watches.values()]
 
     def _follow_up(self, watch: _Watch) -> None:
@@ -198,7 +194,7 @@ class Monitor:
         waited, failed = now - watch.since, entry.state is State.CUT_OFF
         if now < watch.next_ask and waited < timings.first_question and not failed:
             return
-        limit = entry.timeout or entry.stream.timeout() or math.inf
+        limit = entry.timeout or entry.sequence.timeout() or math.inf
         # The guard raises on its own clock only if asked to, or where it keeps the backend waiting.
         deadline = limit if entry.held else math.inf
         if self._settings.timeout and not math.isinf(entry.timeout or 0):
@@ -255,11 +251,15 @@ class Monitor:
         if (waiting := polled or waits.blocked()) is None:
             return
         entry, seconds = waiting.entry, clock.now() - waiting.since
-        if seconds < timings.first_question or not entry.number or entry.stream.calls.fault:
+        if seconds < timings.first_question or not entry.number or entry.sequence.calls.fault:
             return
-        if entry.stream in self._watches or entry.stream.lane.unchecked or self._shared.trouble:
+        if (
+            entry.sequence in self._watches
+            or entry.sequence.collectives.unchecked
+            or self._shared.trouble
+        ):
             return
-        late = seconds >= self._warn_after(usual_timeout(entry.stream.timeout() or math.inf))
+        late = seconds >= self._warn_after(usual_timeout(entry.sequence.timeout() or math.inf))
         if late and self._absences.is_to_report_stall(entry):
             self._absences.warn_of_stall(
                 self._investigator.take_snapshot(entry), seconds, bool(polled)
@@ -273,7 +273,7 @@ class Monitor:
             return True
         # A rank that is done with the call, or has only just come, would not warn for the others.
         may_warn = late and entry.state is not State.DONE
-        duty = f"{entry.stream.base}/{'late-turn' if may_warn else 'turn'}"
+        duty = f"{entry.sequence.base}/{'late-turn' if may_warn else 'turn'}"
         won, self._turns[duty] = self._shared.take_turn(duty, self._turns.get(duty, 0))
         return won
 

@@ -21,11 +21,13 @@ import torch.distributed as dist
 from commcheck import _torch
 from commcheck._base import clock, log, settings, stacks
 from commcheck._base.text import message, name_ranks, name_seconds, table_of
+from commcheck._base.threads import NoThread, start_thread
 from commcheck._comm import Future
 from commcheck._comm.call import usual_warn_after
 from commcheck._protocol.codec import seal, unseal
 from commcheck._status import first_rank, questions
 from commcheck._store.client import Connection, StoreClient, StoreLost
+from commcheck._store.election import elect
 from commcheck._torch.dispatch import without_prefixes
 
 _LOOKS = 10  # at the store, within the time after which a rank warns
@@ -47,8 +49,8 @@ class _StartUp:
         self._warn_after = settings.read().warn_after or usual_warn_after(math.inf)
         self._prefix = f"start-up/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}-{number}"
         self._shown = False
-        with contextlib.suppress(RuntimeError):  # no thread can be had
-            threading.Thread(target=self._run, name="commcheck", daemon=True).start()
+        with contextlib.suppress(NoThread):
+            start_thread(self._run)
 
     @property
     def _waited(self) -> float:
@@ -103,7 +105,7 @@ class _StartUp:
             key = f"{self._prefix}/{self.rank}"
             who = f"{socket.gethostname()}, pid {self.pid}"
             store.set(key, seal([entered, who, "" if entered else stacks.live_stack()], key))
-        if self._waited >= self._warn_after and store.add(f"{report}er", 1) == 1:
+        if self._waited >= self._warn_after and elect(store, f"{report}er"):
             text = self._report(store)
             written_to = first_rank.error_output() if log.warn(text) else ""
             store.set(report, seal([text, written_to], report))

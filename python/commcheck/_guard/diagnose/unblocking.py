@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from commcheck._base import clock, log
 from commcheck._base.exit import exit_with_failure
+from commcheck._base.stacks import main_frame
 from commcheck._base.timings import timings
-from commcheck._guard.diagnose.delivery import Faults, Lasting
-from commcheck._guard.diagnose.waits import is_in_guard, main_frame
+from commcheck._guard.diagnose.delivery import FaultDelivery, LastingFault
+from commcheck._guard.diagnose.waits import is_in_guard
 from commcheck._guard.diagnose.works import Works
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native.guard import State
@@ -14,24 +15,24 @@ from commcheck._torch.dispatch import break_connections, plain_is_completed, wai
 
 
 class Unblocker:
-    def __init__(self, rank: int, journal: Journal, faults: Faults, works: Works) -> None:
+    def __init__(self, rank: int, journal: Journal, faults: FaultDelivery, works: Works) -> None:
         self._rank = rank
         self._journal = journal
         self._faults = faults
         self._works = works
-        self._woken: set[str] = set()  # lanes
+        self._woken: set[str] = set()  # names of sequences
         self._stuck: tuple[object, float] = None, 0.0  # the main thread's place, and since when
 
     def tick(self) -> None:
         now, stuck = clock.now(), None
         for each in self._faults.lasting:
-            lane = each.stream.lane
-            if lane.backend != "gloo":
+            collectives = each.sequence.collectives
+            if collectives.backend != "gloo":
                 stuck = stuck or (each if self._holds_main_thread(each) else None)
-            elif lane.name not in self._woken and now > each.since + timings.wake_gloo_after:
+            elif collectives.name not in self._woken and now > each.since + timings.wake_gloo_after:
                 blocked = self._is_awaited(each) or self._holds_main_thread(each)
-                if blocked and (group := lane.group()) is not None:
-                    self._woken.add(lane.name)
+                if blocked and (group := collectives.group()) is not None:
+                    self._woken.add(collectives.name)
                     break_connections(group)
 
         frame = main_frame() if stuck else None
@@ -46,25 +47,25 @@ class Unblocker:
             )
             exit_with_failure()
 
-    def _is_awaited(self, lasting: Lasting) -> bool:
+    def _is_awaited(self, lasting: LastingFault) -> bool:
         """Whether some thread may wait for a work of the sequence where no error can reach it."""
         return any(
-            each.entry.stream is lasting.stream
+            each.entry.sequence is lasting.sequence
             and each.entry.state is State.PENDING
             and (each.opaque or not (lasting.raised or plain_is_completed(each.work)))
             for each in self._works.followed.copy().values()
         )
 
-    def _holds_main_thread(self, lasting: Lasting) -> bool:
+    def _holds_main_thread(self, lasting: LastingFault) -> bool:
         entry, current = lasting.entry, self._works.waits.current
-        if lasting.stream.kind is Kind.NEW_GROUPS:
-            return current is not None and current.entry.stream is lasting.stream
+        if lasting.sequence.kind is Kind.NEW_GROUPS:
+            return current is not None and current.entry.sequence is lasting.sequence
         if current or entry is None or (frame := main_frame()) is None:
             return False
         if entry.state not in (State.PENDING, State.UNSEEN):
             return False
         if waits_for_gpu(frame):
-            return entry.launched and lasting.stream.lane.backend != "gloo"
-        calls = [each for each in self._journal.latest(8) if each.stream.calls is each.stream]
-        is_last = bool(calls) and calls[-1].stream is lasting.stream
+            return entry.launched and lasting.sequence.collectives.backend != "gloo"
+        calls = [each for each in self._journal.latest(8) if each.sequence.calls is each.sequence]
+        is_last = bool(calls) and calls[-1].sequence is lasting.sequence
         return is_last and not lasting.raised and is_in_guard(frame)

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from commcheck._base import clock, stacks
+from commcheck._base.stacks import main_frame
 from commcheck._base.timings import timings
 from commcheck._guard.model.journal import Journal, Kind, title
 from commcheck._native.guard import Entry, Followed, State
@@ -86,7 +87,7 @@ class Waits:
         if waiting is None or not waiting.entry.number:
             return None
         entry, seconds = waiting.entry, clock.now() - waiting.since
-        call = numbering, entry.stream.name, entry.number
+        call = numbering, entry.sequence.name, entry.number
         root = _only_one_needed(entry, self._rank)
         return Wait(*call, _needs(entry), title(entry), entry.site.text, seconds, certainty, root)
 
@@ -98,17 +99,15 @@ class Waits:
 
     def _is_certain(self, entry: Entry) -> bool:
         # Another backend might let the program go on, if strict mode did not hold the call.
-        if entry.timeout == math.inf or (entry.held and entry.stream.lane.backend != "gloo"):
+        if entry.timeout == math.inf or (
+            entry.held and entry.sequence.collectives.backend != "gloo"
+        ):
             return False
         return not (self._expects_callback(entry) or runs_rpc()) and _is_alone()
 
     def _expects_callback(self, awaited: Entry) -> bool:
         others = [each for each in self._followed.copy().values() if each.entry.key != awaited.key]
         return self.has_callbacks and not all(each.opaque for each in others)
-
-
-def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def is_in_guard(innermost: FrameType) -> bool:
@@ -127,7 +126,7 @@ def _if_recent(waiting: Waiting | None) -> Waiting | None:
 
 def _needs(entry: Entry) -> Sequence[int]:
     """An empty call needs nobody, and an `all_to_all` only those that send it something."""
-    description, kind = entry.description, entry.stream.kind
+    description, kind = entry.description, entry.sequence.kind
     shape = description.fields.get("shape", ())
     empty = any(0 in each for each in (shape if isinstance(shape, list) else [shape]))
     if kind is Kind.DIGESTS or (kind is Kind.COLLECTIVES and empty):

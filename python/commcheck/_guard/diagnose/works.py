@@ -24,7 +24,7 @@ _SLICE_OVER = "Operation timed out!"
 _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken pipe", re.I)
 
 
-class Works(native.Works):
+class Works(native.WorkTable):
     def __init__(self, journal: Journal, rank: int) -> None:
         super().__init__(plain_wait, _SLICE)
         self.waits = Waits(rank, journal, self.followed)
@@ -85,7 +85,7 @@ class Works(native.Works):
         return [
             each
             for each in self.followed.copy().values()
-            if (each.entry.fault or each.entry.stream.fault)
+            if (each.entry.fault or each.entry.sequence.fault)
             and not (each.opaque or plain_is_completed(each.work))
         ]
 
@@ -95,7 +95,9 @@ class Works(native.Works):
         entry.error = name_exception(error)
         expected = entry.timeout == float("inf")
         entry.state = State.CUT_OFF if is_cut_off(error) and not expected else State.DONE
-        entry.settled = entry.fault is not None or (expected and entry.stream.kind is Kind.MESSAGES)
+        entry.settled = entry.fault is not None or (
+            expected and entry.sequence.kind is Kind.MESSAGES
+        )
         if entry.state is State.CUT_OFF:
             self.waits.note_failure(entry)
         self._journal.refresh(entry)

@@ -1,4 +1,4 @@
-"""Plans the passage of a plain collective through the guard. csrc/guard/route.h carries it out."""
+"""Plans what the guard does for a plain collective. csrc/guard/route.h carries it out."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ nan_finder = payloads.NanFinder()
 
 class CallFacts(NamedTuple):
     group: Group
-    lane: CallSequence
+    collectives: CallSequence
     on_gloo: bool  # and on the CPU
     description: Description
 
@@ -48,10 +48,12 @@ def examine(guard: RankGuard, call: Dispatched) -> CallFacts | None:
     device = "meta" if not tensors else "cpu" if tensors[0].is_cpu else tensors[0].device.type
     if group is None or device == "meta":
         return None
-    lane, reader = group.lane(device)
+    collectives, reader = group.sequence_for(device)
     if device == "cuda" and is_capturing():
-        guard.coverage.stand_down(lane, "a CUDA graph is being recorded, and replays are not seen")
-    if lane.unchecked or _is_refused(call, len(group.ranks)):
+        guard.coverage.stand_down(
+            collectives, "a CUDA graph is being recorded, and replays are not seen"
+        )
+    if collectives.unchecked or _is_refused(call, len(group.ranks)):
         return None
     specs = _specs(inputs)
     description = describe(
@@ -60,13 +62,13 @@ def examine(guard: RankGuard, call: Dispatched) -> CallFacts | None:
         tuple(map(tuple, extra)) if name == "all_to_all_single" else (),
     )
     on_gloo = reader in (layouts.GLOO, layouts.OLD_GLOO)
-    return description and CallFacts(group, lane, on_gloo, description)
+    return description and CallFacts(group, collectives, on_gloo, description)
 
 
 def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
     if (facts := examine(guard, call)) is None:
         return None
-    group, stream, on_gloo, description = facts
+    group, sequence, on_gloo, description = facts
     then = None
     if modes.data:
         readable = payloads.is_readable(call)
@@ -78,14 +80,14 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
             seen = readable and (call.synchronous or awaited)
             digests = Digests(call, group.ranks, group.group_rank, seen)
             then = guard.contained(_verify_when_done, guard, call, digests)
-    guard.faults.check(stream)
+    guard.faults.check(sequence)
     # DDP waits for its calls in C++, where no error could reach it.
     awaited_in_cpp = site.from_autograd and call.call == "all_reduce"
     hold = call.synchronous and modes.strict
     route = Route(
         journal=guard.journal,
         works=guard.works,
-        subject=stream.subject(description, site),
+        subject=sequence.subject(description, site),
         group=group.reference,
         completion=_completion(call.call, on_gloo),
         timeout=_timeout(call),
@@ -184,9 +186,9 @@ def verify(
 ) -> None:
     if digests.readable and digests.name.startswith("all_reduce"):
         nan_finder.infected = bool(payloads.find_nan(digests.outputs))
-    stream = guard.journal.digests_of(entry.stream)
+    sequence = guard.journal.digests_of(entry.sequence)
     result = guard.journal.add(
-        stream.subject(digests.describe(), entry.site), entry.number, State.DONE
+        sequence.subject(digests.describe(), entry.site), entry.number, State.DONE
     )
     if may_wait:
         (guard.hold if hold else guard.compare)(result)

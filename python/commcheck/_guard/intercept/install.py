@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _guard: RankGuard | None = None
-_retired: RankGuard | None = None  # still speaks for this rank in the watcher's farewell
+_retired: RankGuard | None = None  # still speaks for this rank in the watcher's last answer
 _inherited: list[object] = []  # after a fork; freeing it would close what the parent uses
 _epochs = itertools.count()
 _lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""The passage of a send or a receive through the guard."""
+"""Takes a send or a receive through the guard."""
 
 from __future__ import annotations
 
@@ -28,22 +28,22 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
     if (facts := examine(guard, call)) is None:
         launch()
         return
-    group, lane, on_gloo, description = facts
+    group, collectives, on_gloo, description = facts
     if call.peer is None:
-        _receive_from_anybody(guard, group, call, launch, site, description, lane)
+        _receive_from_anybody(guard, group, call, launch, site, description, collectives)
         return
     if call.call == "recv" and call.extra[0] in group.open_receives:
         group.lose_order(call.extra[0])
     ends = (group.group_rank, call.peer) if call.call == "send" else (call.peer, group.group_rank)
-    stream = group.messages(lane, *ends, call.extra[0])
-    if stream is None:
+    sequence = group.messages(collectives, *ends, call.extra[0])
+    if sequence is None:
         guard.coverage.loose_receiver = True
         launch()
         return
     # NCCL's `send` returns before the message has left, and programs rely on that.
     hold = modes.strict and site.blocking and on_gloo
-    with _turn(stream, hold):
-        entry = guard.post(stream, description, site, hold, State.PENDING if hold else State.IDLE)
+    with _turn(sequence, hold):
+        entry = guard.post(sequence, description, site, hold, State.PENDING if hold else State.IDLE)
         digests = Digests(call, group.ranks, group.group_rank, on_gloo) if modes.data else None
         if digests and (call.call == "send" or not on_gloo):
             verify(guard, entry, digests, hold=False)
@@ -65,7 +65,7 @@ def _receive_from_anybody(
     launch: Launch,
     site: Site,
     description: Description,
-    lane: CallSequence,
+    collectives: CallSequence,
 ) -> None:
     """It is compared afterwards, once its sender is known."""
     guard.coverage.loose_receiver = True
@@ -74,36 +74,36 @@ def _receive_from_anybody(
     if group.open_receives.setdefault(tag, call) is not call:
         group.lose_order(tag)
     work = launch()
-    if work is None or lane.backend != "gloo":
+    if work is None or collectives.backend != "gloo":
         group.lose_order(tag)
         return
 
     def compare() -> None:
         sender = source_of(work)
-        if stream := group.messages(lane, sender, group.group_rank, tag):
-            entry = guard.post(stream, description, site, modes.strict, State.DONE)
+        if sequence := group.messages(collectives, sender, group.group_rank, tag):
+            entry = guard.post(sequence, description, site, modes.strict, State.DONE)
             if modes.data:
                 digests = Digests(call._replace(peer=sender), group.ranks, group.group_rank, True)
                 verify(guard, entry, digests, modes.strict)
         group.open_receives.pop(tag, None)
 
-    unposted = Entry(lane.subject(description, site), 0)
+    unposted = Entry(collectives.subject(description, site), 0)
     unposted.settled, unposted.timeout = True, math.inf
     followed = guard.works.follow(work, unposted, group.reference, True)
     followed.then = guard.contained(compare)
 
 
 @contextlib.contextmanager
-def _turn(stream: CallSequence, patient: bool) -> Iterator[None]:
+def _turn(sequence: CallSequence, held: bool) -> Iterator[None]:
     """Threads must launch in the order of their numbers. A held call makes way for an `isend`."""
     caller = object()
-    if not patient:
-        stream.hurried.add(caller)
+    if not held:
+        sequence.hurried.add(caller)
     try:
-        with stream.turn:
+        with sequence.turn:
             yield
     finally:
-        stream.hurried.discard(caller)
+        sequence.hurried.discard(caller)
 
 
 def _launch(guard: RankGuard, entry: Entry, launch: Launch) -> Work | None:

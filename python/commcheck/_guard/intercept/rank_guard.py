@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
 from commcheck._base import clock, settings
+from commcheck._base.deadline import Deadline
 from commcheck._base.errors import CommCheckError, MissingRankError
 from commcheck._base.exit import cover_forked_exit
 from commcheck._base.timings import timings
@@ -20,7 +21,7 @@ from commcheck._guard.compare import tally
 from commcheck._guard.compare.exchange import HashExchange
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.coverage import Coverage
-from commcheck._guard.diagnose.delivery import Faults
+from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.investigator import Investigator
 from commcheck._guard.diagnose.monitor import Monitor, Suspicions
 from commcheck._guard.diagnose.works import Works, is_cut_off
@@ -45,7 +46,7 @@ class RankGuard:
         self.rank = watcher.rank
         self.groups: dict[int, Group] = {}  # by the id of the process group
         self.journal = Journal()
-        self.faults = Faults(watcher.rank)
+        self.faults = FaultDelivery(watcher.rank)
         self.works = Works(self.journal, watcher.rank)
         suspicions = self._suspicions = Suspicions()
         self.exchange = HashExchange(watcher, watcher.world_size, suspicions.add)
@@ -63,9 +64,7 @@ class RankGuard:
 
     def meet_others(self, all_have_arrived: bool) -> None:
         """So that the first call is checked like any other. The guards may also meet later."""
-        give_up = clock.now() + timings.unguarded_ranks
-        while not self.exchange.met.wait(0.05) and clock.now() < give_up:
-            pass
+        Deadline(timings.unguarded_ranks).wait(self.exchange.met.wait, 0.05)
         warn_after = settings.read().warn_after or usual_warn_after(math.inf)
         self.monitor.census.due = clock.now() + (0 if all_have_arrived else warn_after)
         if self.exchange.run:
@@ -85,9 +84,9 @@ class RankGuard:
         for key, group in self.groups.copy().items():
             # A rank that was late for that call may never make it.
             if (comm := communicators.get(key)) and isinstance(comm.broken, MissingRankError):
-                lane, _ = group.lane("cpu")
-                if not lane.fault:
-                    lane.unchecked = "a checked call on it has failed"
+                collectives, _ = group.sequence_for("cpu")
+                if not collectives.fault:
+                    collectives.unchecked = "a checked call on it has failed"
         self.investigator.answer(question, answer)
 
     def open(self, process_group: ProcessGroup) -> Group | None:
@@ -101,11 +100,11 @@ class RankGuard:
         return self.groups.setdefault(id(process_group), group)
 
     def post(
-        self, stream: CallSequence, description: Description, site: Site, hold: bool, state: State
+        self, sequence: CallSequence, description: Description, site: Site, hold: bool, state: State
     ) -> Entry:
         """Gives a call its place in the order. Raises if it is known to be at fault."""
-        self.faults.check(stream)
-        entry = self.journal.add(stream.subject(description, site), 0, state)
+        self.faults.check(sequence)
+        entry = self.journal.add(sequence.subject(description, site), 0, state)
         (self.hold if hold else self.compare)(entry)
         return entry
 
@@ -141,7 +140,7 @@ class RankGuard:
     def check(self, entry: Entry, cause: Exception | None = None) -> None:
         if self.faults.latest:
             self.works.abandon()
-            self.faults.check(entry.stream, entry, cause)
+            self.faults.check(entry.sequence, entry, cause)
 
     def wait(self, followed: Followed, *limit: Any) -> bool:
         try:
@@ -155,11 +154,11 @@ class RankGuard:
         """Raises in place of a backend's error, if another rank is the cause."""
         self.works.note_error(entry, error)
         if entry.state is not State.CUT_OFF:
-            counted = entry.stream.kind in (Kind.COLLECTIVES, Kind.MESSAGES)
+            counted = entry.sequence.kind in (Kind.COLLECTIVES, Kind.MESSAGES)
             if counted and not entry.launched and entry.timeout != math.inf:
                 self.journal.withdraw(entry)
             return
-        known = entry.fault or entry.stream.calls.fault
+        known = entry.fault or entry.sequence.calls.fault
         if not known:
             self.investigator.examine(entry)
         entry.settled = True
@@ -175,7 +174,7 @@ class RankGuard:
         if isinstance(error, CommCheckError) or not is_cut_off(error):
             return
         self.works.review()
-        calls = [each for each in self.journal.latest(32) if each.stream.calls is each.stream]
+        calls = [each for each in self.journal.latest(32) if each.sequence.calls is each.sequence]
         failed = [each for each in calls if each.state is State.CUT_OFF]
         unseen = [each for each in calls[-1:] if each.state is State.UNSEEN]
         if entries := unseen or failed[-1:]:
@@ -184,10 +183,10 @@ class RankGuard:
     def create_group(self, new: NewGroup, create: Callable[[], Any], site: Site) -> Any:
         # Most groups are named by a count that all ranks keep, and the others by their members.
         counted = new.name.isdecimal() and len(new.name) < 10
-        stream = self.journal.stream("new_group" if counted else new.name, Kind.NEW_GROUPS, ())
-        self.faults.check(stream)
-        stream.ranks = tuple(new.ranks)
-        subject = stream.subject(descriptions.new_group(new.ranks), site)
+        sequence = self.journal.sequence("new_group" if counted else new.name, Kind.NEW_GROUPS, ())
+        self.faults.check(sequence)
+        sequence.ranks = tuple(new.ranks)
+        subject = sequence.subject(descriptions.new_group(new.ranks), site)
         entry = self.journal.add(subject, int(new.name) if counted else 0, State.PENDING)
         entry.timeout = new.timeout
         has_peers = self.rank in new.ranks and len(new.ranks) > 1
@@ -208,24 +207,24 @@ class RankGuard:
         """Checked calls compare their own arguments, and keep their own deadlines."""
         process_group = _torch.default_group() if process_group is None else process_group
         if group := self.groups.get(id(process_group)) or self.open(process_group):
-            stream, _ = group.lane("cpu")
-            if stream.unchecked:
+            sequence, _ = group.sequence_for("cpu")
+            if sequence.unchecked:
                 return
-            self.faults.check(stream)
-            subject = stream.subject(descriptions.name_only(name, "a checked call"), site)
+            self.faults.check(sequence)
+            subject = sequence.subject(descriptions.name_only(name, "a checked call"), site)
             entry = self.journal.add(subject, 0, State.DONE)
             entry.timeout = math.inf
             self.compare(entry)
 
     def note_bypass(self, process_group: ProcessGroup, device: str) -> None:
         if group := self.groups.get(id(process_group)) or self.open(process_group):
-            group.lane(device)[0].bypassed += 1
+            group.sequence_for(device)[0].bypassed += 1
 
     def _claim_name(self, creation: Entry, connects: bool) -> None:
         """Two groups of one name may each agree within, but Gloo mixes their members up."""
-        stream = self.journal.stream("new_group/rivals", Kind.RIVALS, range(self._size))
-        stream.calls = creation.stream
-        subject = stream.subject(
+        sequence = self.journal.sequence("new_group/rivals", Kind.RIVALS, range(self._size))
+        sequence.calls = creation.sequence
+        subject = sequence.subject(
             descriptions.claim_to_name(creation.ranks, connects), creation.site
         )
         entry = self.journal.add(subject, creation.number, State.IDLE)
@@ -236,10 +235,10 @@ class RankGuard:
         self.check(entry)
 
     def _may_hold(self, entry: Entry) -> bool:
-        stream, shared = entry.stream, self._shared
-        if not (entry.held and stream.may_hold) or stream.hurried or entry.settled:
+        sequence, shared = entry.sequence, self._shared
+        if not (entry.held and sequence.may_hold) or sequence.hurried or entry.settled:
             return False
-        unchecked = self.coverage.off or stream.lane.unchecked or shared.trouble
+        unchecked = self.coverage.off or sequence.collectives.unchecked or shared.trouble
         return bool(shared.run) and not unchecked and self.exchange.can_agree(entry)
 
 

@@ -25,7 +25,7 @@ class Description(NamedTuple):
     balance: int = 0  # of `sent` and `received`; all ranks' add up to zero
     sent: Mapping[int, str] | None = None  # by peer
     received: Mapping[int, str] | None = None
-    flaw: tuple[str, str] | None = None  # a fault that needs no comparison: its kind, and a text
+    flaw: str = ""  # a layout that the backend would misread, whatever the other ranks pass
 
 
 def fingerprint(*facts: object) -> int:
@@ -87,7 +87,9 @@ def describe(
             inputs = _without(inputs, group_rank) if call == "scatter" else []
             outputs = _without(outputs, group_rank) if call == "gather" else []
     if misread := layouts.misreading(call, inputs, outputs, reader):
-        return with_flaw(description, "layout", misread, ranks[group_rank])
+        # No other rank's hash equals this one, so none takes the call for agreed.
+        unique = fingerprint(description.required_hash, ranks[group_rank])
+        return description._replace(required_hash=unique, flaw=misread)
     return description
 
 
@@ -104,13 +106,6 @@ def claim_to_name(ranks: Sequence[int], connects: bool) -> Description:
     """Only the ranks that look for each other under a new group's name must agree on it."""
     group = new_group(ranks)
     return Description(group.fields, fingerprint("name"), group.required_hash if connects else 0)
-
-
-def with_flaw(description: Description, kind: str, text: str, rank: int) -> Description:
-    """No other rank's essence equals the result's, so none takes the call for agreed."""
-    return description._replace(
-        required_hash=fingerprint(description.required_hash, rank), flaw=(kind, text)
-    )
 
 
 def between_pairs(

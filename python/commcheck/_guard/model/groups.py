@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Their ranks are not processes.
 SIMULATED_BACKENDS = {"fake", "threaded"}
 # Tags may never repeat, and each has a count of its own. Later ones go unchecked.
-_MOST_STREAMS = 4096
+_MOST_SEQUENCES = 4096
 
 
 class Group:
@@ -34,46 +34,46 @@ class Group:
         self._where = (
             "" if is_default else f" of group {group.group_name[:8]}, {name_ranks(self.ranks)}"
         )
-        self._lanes: dict[str, tuple[CallSequence, str]] = {}
+        self._by_device: dict[str, tuple[CallSequence, str]] = {}
 
-    def lane(self, device: str) -> tuple[CallSequence, str]:
+    def sequence_for(self, device: str) -> tuple[CallSequence, str]:
         """The collectives of a device's backend, and how that backend reads memory.
 
         Calls on different backends need not be made in the same order.
         """
-        if lane := self._lanes.get(device):
-            return lane
+        if collectives := self._by_device.get(device):
+            return collectives
         backend = self.backends.get(device) or next(iter(self.backends.values()), "")
         name = f"{self.name}/{backend}"
-        stream = self._journal.stream(name, Kind.COLLECTIVES, self.ranks, self._where)
-        if stream.group is not self.reference:  # a destroyed group may have had the same name
-            stream.group, stream.backend, stream.fault = self.reference, backend, None
+        sequence = self._journal.sequence(name, Kind.COLLECTIVES, self.ranks, self._where)
+        if sequence.group is not self.reference:  # a destroyed group may have had the same name
+            sequence.group, sequence.backend, sequence.fault = self.reference, backend, None
         reader = backend
         if backend == "gloo" and device != "cpu":
             reader = "gloo, through a copy"
         elif backend == "gloo":
             reader = layouts.OLD_GLOO if dispatch.VERSION < (2, 9) else layouts.GLOO
-        return self._lanes.setdefault(device, (stream, reader))
+        return self._by_device.setdefault(device, (sequence, reader))
 
     def messages(
-        self, lane: CallSequence, sender: int, receiver: int, tag: int
+        self, collectives: CallSequence, sender: int, receiver: int, tag: int
     ) -> CallSequence | None:
-        """None if the pairing of these messages cannot be known. The ends are places."""
-        if lane.backend != "gloo":
+        """None if the pairing of these messages cannot be known. The ends are group ranks."""
+        if collectives.backend != "gloo":
             tag = 0  # NCCL ignores it
         if sender == receiver or (receiver == self.group_rank and tag in self._unordered_tags):
             return None
-        name = f"{lane.name}/{sender}>{receiver}/{tag}"
-        streams = self._journal.streams
-        if name not in streams and len(streams) >= _MOST_STREAMS:
+        name = f"{collectives.name}/{sender}>{receiver}/{tag}"
+        sequences = self._journal.sequences
+        if name not in sequences and len(sequences) >= _MOST_SEQUENCES:
             return None
         ends = (self.ranks[receiver], self.ranks[sender])
         where = f" from rank {ends[1]} to rank {ends[0]}" + (f", tag {tag}" if tag else "")
-        stream = streams.get(name) or self._journal.stream(name, Kind.MESSAGES, ends, where)
-        stream.lane = lane
-        return stream
+        sequence = sequences.get(name) or self._journal.sequence(name, Kind.MESSAGES, ends, where)
+        sequence.collectives = collectives
+        return sequence
 
     def lose_order(self, tag: int) -> None:
         """After a receive from any source has overlapped another, nobody knows which got what."""
-        if len(self._unordered_tags) < 2 * _MOST_STREAMS:
+        if len(self._unordered_tags) < 2 * _MOST_SEQUENCES:
             self._unordered_tags.add(tag)

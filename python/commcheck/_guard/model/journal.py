@@ -16,12 +16,12 @@ from commcheck._native.guard import Entry, State
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from commcheck._guard.diagnose.delivery import GroupFault
+    from commcheck._guard.model.fault import GroupFault
 
 _HISTORY = 8192
 _SHOWN = 3
 _COMPARED = 8
-_BEQUEATHED = 32
+_KEPT_AT_EXIT = 32
 
 
 class Kind(enum.Enum):
@@ -35,7 +35,7 @@ class Kind(enum.Enum):
 _CROSSABLE = (Kind.COLLECTIVES, Kind.NEW_GROUPS)
 
 
-class CallSequence(native.Sequence):
+class CallSequence(native.Numbering):
     """A sequence of calls. It outlives its group, because a later group may get the same name."""
 
     def __init__(self, name: str, kind: Kind, ranks: Sequence[int], where: str = "") -> None:
@@ -50,7 +50,7 @@ class CallSequence(native.Sequence):
         self.may_hold = True
         self.turn = threading.RLock()  # from a message's numbering to its launch
         self.hurried: set[object] = set()  # calls that want the turn, and must not wait for a peer
-        self.lane = self  # the collectives of the same group and backend, which has the rest
+        self.collectives = self  # the collectives of the same group and backend, which has the rest
         self.backend = ""
         self.group: Callable[[], ProcessGroup | None] = lambda: None
         self.unchecked = ""  # why the guard has stood down
@@ -58,23 +58,23 @@ class CallSequence(native.Sequence):
 
     def timeout(self) -> float | None:
         """The backend's, in seconds; None if it may have none."""
-        group = self.lane.group()
-        known = group is not None and self.lane.backend in ("gloo", "nccl")
-        return _torch.timeout_of(group, self.lane.backend) if group and known else None
+        group = self.collectives.group()
+        known = group is not None and self.collectives.backend in ("gloo", "nccl")
+        return _torch.timeout_of(group, self.collectives.backend) if group and known else None
 
-    def subject(self, description: Description, site: Site) -> native.Subject:
+    def subject(self, description: Description, site: Site) -> native.CallKind:
         hashes = description.required_hash, description.optional_hash, description.balance
         label = site.label if self.kind in _CROSSABLE else 0
-        return native.Subject(self, self.ranks, description, site, *hashes, label)
+        return native.CallKind(self, self.ranks, description, site, *hashes, label)
 
 
 def title(entry: Entry) -> str:
-    return f"{entry.description.fields['call']} (call {entry.number}{entry.stream.where})"
+    return f"{entry.description.fields['call']} (call {entry.number}{entry.sequence.where})"
 
 
 def is_withdrawn(entry: Entry) -> bool:
     """Whether the backend has refused it, and no later call has taken its number yet."""
-    return bool(entry.error) and not entry.launched and entry.number > entry.stream.count
+    return bool(entry.error) and not entry.launched and entry.number > entry.sequence.count
 
 
 def _locate(entry: Entry) -> str:
@@ -84,10 +84,10 @@ def _locate(entry: Entry) -> str:
 def record(entry: Entry) -> dict[str, Any]:
     fields, _, _, _, sent, received, flaw = entry.description
     return {
-        "stream": entry.stream.name,
+        "sequence": entry.sequence.name,
         "number": entry.number,
         "fields": {name: value for name, value in fields.items() if value is not None},
-        "mark": entry.mark,
+        "hashes": entry.hashes,
         "site": entry.site.text,
         "sent": None if sent is None else list(sent.items()),
         "received": None if received is None else list(received.items()),
@@ -98,36 +98,42 @@ def record(entry: Entry) -> dict[str, Any]:
     }
 
 
-class Journal(native.Journal):
+class Journal(native.EntryRing):
     def __init__(self) -> None:
         super().__init__(_HISTORY)
-        self.streams: dict[str, CallSequence] = {}
+        self.sequences: dict[str, CallSequence] = {}
 
-    def stream(self, name: str, kind: Kind, ranks: Sequence[int], where: str = "") -> CallSequence:
-        return self.streams.get(name) or self.streams.setdefault(
+    def sequence(
+        self, name: str, kind: Kind, ranks: Sequence[int], where: str = ""
+    ) -> CallSequence:
+        return self.sequences.get(name) or self.sequences.setdefault(
             name, CallSequence(name, kind, ranks, where)
         )
 
     def digests_of(self, calls: CallSequence) -> CallSequence:
         if calls.digests is None:
-            stream = self.stream(f"{calls.name}/digests", Kind.DIGESTS, calls.ranks, calls.where)
-            stream.calls, stream.lane, calls.digests = calls, calls.lane, stream
+            sequence = self.sequence(
+                f"{calls.name}/digests", Kind.DIGESTS, calls.ranks, calls.where
+            )
+            sequence.calls, sequence.collectives, calls.digests = calls, calls.collectives, sequence
         return calls.digests
 
     def withdraw(self, entry: Entry) -> None:
         """Frees the number of a call that has sent nothing, for the next one."""
         entry.state, entry.settled = State.DONE, True
-        if entry.stream.count == entry.number:
-            entry.stream.count -= 1
+        if entry.sequence.count == entry.number:
+            entry.sequence.count -= 1
 
     def account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
         """What a peer needs to judge a call; with no `name`, any call once this rank is gone."""
         if name is None:
-            entries = self.latest(_BEQUEATHED)
+            entries = self.latest(_KEPT_AT_EXIT)
         else:
-            stream = self.streams.get(name)
-            entries = self.up_to(stream, number, _COMPARED) if stream else []
-        calls = [each for each in self.latest(_BEQUEATHED) if each.stream.calls is each.stream]
+            sequence = self.sequences.get(name)
+            entries = self.up_to(sequence, number, _COMPARED) if sequence else []
+        calls = [
+            each for each in self.latest(_KEPT_AT_EXIT) if each.sequence.calls is each.sequence
+        ]
         finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
         finished = [each for each in finished if not each.error]
         return {

@@ -5,6 +5,7 @@ import linecache
 import os
 import re
 import sys
+import traceback
 import zlib
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from commcheck._base import stacks
 from commcheck._base.text import clip
 from commcheck._native import guard as native
+from commcheck._torch.dispatch import caller_of_backward
 
 _MOST_SITES = 4096
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -39,17 +41,16 @@ _sites: dict[bytes, Site] = {}
 
 def locate(depth: int) -> Site:
     """The site of the call that is `depth` frames above the caller."""
-    key = native.stack_key(depth + 1, is_users)
+    key = native.stack_key(depth + 1, is_users, caller_of_backward)
     if not key:
         return Site("a backward pass or a callback", 0, False, True)
     site = _sites.get(key)
     if site is None:
         if len(_sites) >= _MOST_SITES:
             _sites.clear()
-        frames = [sys._getframe(depth + 1)]
-        while len(frames) < len(key) // native.BYTES_PER_FRAME and frames[-1].f_back:
-            frames.append(frames[-1].f_back)
-        site = _sites[key] = _describe(frames)
+        own = _outwards(sys._getframe(1))[depth:]
+        frames = [*own, *_outwards(caller_of_backward())]
+        site = _sites[key] = _describe(frames[: len(key) // native.BYTES_PER_FRAME])
     return site
 
 
@@ -64,6 +65,10 @@ class _UsersFiles(dict[str, bool]):
 
 
 is_users = _UsersFiles()
+
+
+def _outwards(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
 
 
 def _describe(frames: list[FrameType]) -> Site:
