@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from commcheck import checksum
-from commcheck._buffers.cuda import device_bytes, launch_digests
-from commcheck._buffers.cuda.host_path import host_digests
+from commcheck._buffers.cuda import cuda_buffer, launch_digests
+from commcheck._buffers.host_buffer import host_digests
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 CHUNK = 1 << 20
@@ -123,8 +123,8 @@ def compare(label, size, read_only, nvcomp):
     data = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
     host = torch.empty(size, dtype=torch.uint8, pin_memory=True).copy_(data)
-    view = device_bytes(data)
-    expected = host_digests(host.numpy(), CHUNK)
+    view = cuda_buffer(data)
+    expected = host_digests([host.numpy()], CHUNK)
     if launch_digests([view], CHUNK).wait() != [expected]:
         raise SystemExit("the GPU and the CPU disagree on the checksum")
 

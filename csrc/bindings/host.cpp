@@ -7,7 +7,6 @@
 #include "host/clock.h"
 #include "host/exit.h"
 #include "host/process.h"
-#include "host/relay.h"
 #include "host/stream.h"
 
 namespace commcheck {
@@ -17,7 +16,7 @@ using host::Rounds;
 using host::Segment;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-// A source below this asks for every member's payload. See _agreement/record.py.
+// A source below this asks for every member's payload. See _protocol/record.py.
 constexpr long kNobody = -1;
 
 std::string_view view(const py::bytes& bytes) {
@@ -61,26 +60,27 @@ py::object read_record(const Rounds& rounds, size_t member) {
 // A stream, and the Python buffers that it points into.
 class PinnedStream {
  public:
-  using Lane = std::tuple<size_t, py::list, size_t>;
+  using Channel = std::tuple<size_t, std::vector<size_t>, size_t, py::sequence, size_t>;
 
-  PinnedStream(const Rounds& rounds, const std::vector<Lane>& lanes, std::vector<size_t> readers)
-      : stream_(rounds, pin(rounds, lanes), std::move(readers)) {}
+  PinnedStream(const Rounds& rounds, const std::vector<Channel>& channels)
+      : stream_(rounds, pin(rounds, channels)) {}
 
   bool pump(double seconds) { return stream_.pump(seconds); }
 
   py::list digests() const {
     py::list rows;
-    for (const auto& lane : stream_.lanes()) rows.append(py::cast(lane.digests));
+    for (const auto& channel : stream_.channels()) rows.append(py::cast(channel.digests));
     return rows;
   }
 
  private:
-  std::vector<host::Stream::Lane> pin(const Rounds& rounds, const std::vector<Lane>& lanes) {
-    std::vector<host::Stream::Lane> pinned;
-    for (const auto& [sender, buffers, chunk_bytes] : lanes) {
-      const int access = sender == rounds.own() ? PyBUF_SIMPLE : PyBUF_WRITABLE;
-      pinned.push_back({sender, {}, chunk_bytes});
-      for (const py::handle buffer : buffers) {
+  std::vector<host::Stream::Channel> pin(const Rounds& rounds,
+                                         const std::vector<Channel>& channels) {
+    std::vector<host::Stream::Channel> pinned;
+    for (const auto& [writer, readers, label, buffers, chunk_bytes] : channels) {
+      const int access = writer == rounds.own() ? PyBUF_SIMPLE : PyBUF_WRITABLE;
+      pinned.push_back({writer, readers, label, {}, chunk_bytes});
+      for (const py::object buffer : buffers) {
         const Bytes& bytes = buffers_.emplace_back(buffer, access);
         pinned.back().parts.push_back({bytes.data(), bytes.size()});
       }
@@ -145,13 +145,8 @@ void bind_host(py::module_ module) {
       .def("propose_report", &Rounds::propose_report)
       .def("report", [](Rounds& self) { return py::bytes(self.report()); });
 
-  py::class_<host::Relay>(module, "Relay")
-      .def(py::init())
-      .def("run", &host::Relay::run, WithoutGil())
-      .def("finish", &host::Relay::finish, WithoutGil());
-
   py::class_<PinnedStream>(module, "Stream")
-      .def(py::init<const Rounds&, const std::vector<PinnedStream::Lane>&, std::vector<size_t>>(),
+      .def(py::init<const Rounds&, const std::vector<PinnedStream::Channel>&>(),
            py::keep_alive<1, 2>())
       .def("pump", &PinnedStream::pump, WithoutGil())
       .def("digests", &PinnedStream::digests);

@@ -9,70 +9,80 @@ namespace commcheck::host {
 // From here on, fetching the destination into the cache only to overwrite it is a loss.
 constexpr size_t kBeyondCache = 8 << 20;
 
-Stream::Stream(const Rounds& rounds, std::vector<Lane> lanes, std::vector<size_t> readers)
-    : rounds_(rounds),
-      origin_(rounds.number() << 32),
-      lanes_(std::move(lanes)),
-      readers_(std::move(readers)) {
-  for (Lane& lane : lanes_) {
-    if (lane.chunk_bytes == 0 || lane.chunk_bytes % kPieceBytes != 0) {
+Stream::Stream(const Rounds& rounds, std::vector<Channel> channels)
+    : rounds_(rounds), origin_(rounds.number() << 32), channels_(std::move(channels)) {
+  for (Channel& channel : channels_) {
+    if (channel.chunk_bytes == 0 || channel.chunk_bytes % kPieceBytes != 0) {
       throw std::invalid_argument("a chunk must be a whole number of pieces");
     }
-    for (const Part& part : lane.parts) lane.size += part.size;
-    lane.digests.assign((lane.size + lane.chunk_bytes - 1) / lane.chunk_bytes, 0);
+    for (const Part& part : channel.parts) channel.size += part.size;
+    channel.digests.assign((channel.size + channel.chunk_bytes - 1) / channel.chunk_bytes, 0);
   }
 }
 
-bool Stream::ready(const Lane& lane) const {
-  if (finished(lane)) return false;
-  // Whether a cursor belongs to this stream and has passed a piece. Its round wraps at 2^32.
-  const auto passed = [this](uint64_t cursor, size_t piece) {
-    return cursor - origin_ > piece && cursor - origin_ <= UINT32_MAX;
-  };
-  if (lane.sender != rounds_.own()) {
-    return passed(rounds_.seat(lane.sender).produced.load(), lane.pieces_done);
-  }
-  return lane.pieces_done < kRingPieces ||
-         std::all_of(
-             readers_.begin(), readers_.end(),
-             [&](size_t reader) {
-               return passed(rounds_.seat(reader).consumed[lane.sender].load(),
-                             lane.pieces_done - kRingPieces);
-             });
+// Whether a cursor belongs to this stream and has passed a piece. Its round wraps at 2^32.
+bool Stream::passed(uint64_t cursor, size_t piece) const {
+  return cursor - origin_ > piece && cursor - origin_ <= UINT32_MAX;
 }
 
-void Stream::move_piece(Lane& lane) {
-  const size_t offset = lane.pieces_done * kPieceBytes;
-  const size_t size = std::min(kPieceBytes, lane.size - offset);
-  char* piece = rounds_.seat(lane.sender).ring[lane.pieces_done % kRingPieces];
-  uint32_t& digest = lane.digests[offset / lane.chunk_bytes];
-  const bool writing = lane.sender == rounds_.own();
-  const auto copy_out = lane.size >= kBeyondCache ? crc32c::copy_uncached : crc32c::copy;
+bool Stream::all_have_read(const Channel& channel, size_t piece) const {
+  return std::all_of(channel.readers.begin(), channel.readers.end(), [&](size_t reader) {
+    return passed(rounds_.seat(reader).consumed[channel.writer].load(), piece);
+  });
+}
+
+bool Stream::ready(const Channel& channel) const {
+  if (finished(channel)) return false;
+  const size_t done = channel.pieces_done;
+  if (channel.writer != rounds_.own()) {
+    const Seat& seat = rounds_.seat(channel.writer);
+    return (channel.label == 0 ||
+            seat.consumed[channel.writer].load() == origin_ + channel.label) &&
+           passed(seat.produced.load(), done);
+  }
+  if (in_ring_ != nullptr && in_ring_ != &channel) {
+    return finished(*in_ring_) && all_have_read(*in_ring_, in_ring_->pieces_done - 1);
+  }
+  return done < kRingPieces || all_have_read(channel, done - kRingPieces);
+}
+
+void Stream::move_piece(Channel& channel) {
+  const size_t offset = channel.pieces_done * kPieceBytes;
+  const size_t size = std::min(kPieceBytes, channel.size - offset);
+  char* piece = rounds_.seat(channel.writer).ring[channel.pieces_done % kRingPieces];
+  uint32_t& digest = channel.digests[offset / channel.chunk_bytes];
+  const bool writing = channel.writer == rounds_.own();
+  const auto copy_out = channel.size >= kBeyondCache ? crc32c::copy_uncached : crc32c::copy;
   for (char* const end = piece + size; piece < end;) {
-    Part& part = lane.parts[lane.next_part];
+    Part& part = channel.parts[channel.next_part];
     const size_t count = std::min<size_t>(part.size, end - piece);
     digest = writing ? crc32c::copy(digest, piece, part.data, count)
                      : copy_out(digest, part.data, piece, count);
     piece += count;
     part = {part.data + count, part.size - count};
-    lane.next_part += part.size == 0;
+    channel.next_part += part.size == 0;
   }
   Seat& mine = rounds_.seat(rounds_.own());
-  (writing ? mine.produced : mine.consumed[lane.sender]).store(origin_ + ++lane.pieces_done);
+  (writing ? mine.produced : mine.consumed[channel.writer]).store(origin_ + ++channel.pieces_done);
+  if (writing && in_ring_ != &channel) {
+    in_ring_ = &channel;
+    // A rank never reads its own ring, so that cursor is free to say what the ring now holds.
+    if (channel.label != 0) mine.consumed[channel.writer].store(origin_ + channel.label);
+  }
   ring(rounds_.bell());
 }
 
 bool Stream::pump(double seconds) {
   const auto deadline = after(seconds);
   const auto any_ready = [this] {
-    return rounds_.closed() ||
-           std::any_of(lanes_.begin(), lanes_.end(), [this](const Lane& l) { return ready(l); });
+    return rounds_.closed() || std::any_of(channels_.begin(), channels_.end(),
+                                           [this](const Channel& c) { return ready(c); });
   };
-  while (!std::all_of(lanes_.begin(), lanes_.end(), finished)) {
+  while (!std::all_of(channels_.begin(), channels_.end(), finished)) {
     bool moved = false;
-    for (Lane& lane : lanes_) {
-      if (!ready(lane)) continue;
-      move_piece(lane);
+    for (Channel& channel : channels_) {
+      if (!ready(channel)) continue;
+      move_piece(channel);
       moved = true;
     }
     if (Clock::now() >= deadline || (!moved && rounds_.closed())) return false;

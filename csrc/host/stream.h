@@ -7,8 +7,8 @@
 namespace commcheck::host {
 
 // Moves payloads between the ranks of one host through their rings, checksumming as it copies. A
-// rank writes at most one payload, for any number of readers, and reads any number: broadcast,
-// gather and all-gather are all of this form. A round must lie between two streams.
+// rank writes its payloads in turn, each for any number of readers, and reads at most one from each
+// other rank. A round must lie between two streams.
 class Stream {
  public:
   struct Part {
@@ -16,9 +16,11 @@ class Stream {
     size_t size;
   };
 
-  // One sender's payload: its parts, end to end.
-  struct Lane {
-    size_t sender;  // this rank's own number for what it writes
+  // One payload: its parts, end to end.
+  struct Channel {
+    size_t writer;
+    std::vector<size_t> readers;  // only the writer needs them
+    size_t label;                 // tells a writer's channels apart; 0 if it has only one
     std::vector<Part> parts;
     size_t chunk_bytes;  // bytes per digest, a multiple of kPieceBytes
     size_t size = 0;
@@ -27,21 +29,23 @@ class Stream {
     std::vector<uint32_t> digests = {};
   };
 
-  Stream(const Rounds& rounds, std::vector<Lane> lanes, std::vector<size_t> readers);
+  Stream(const Rounds& rounds, std::vector<Channel> channels);
 
   // Works for about `seconds`, or until the rounds are closed. Returns whether all is moved.
   bool pump(double seconds);
-  const std::vector<Lane>& lanes() const { return lanes_; }
+  const std::vector<Channel>& channels() const { return channels_; }
 
  private:
-  static bool finished(const Lane& lane) { return lane.pieces_done * kPieceBytes >= lane.size; }
-  bool ready(const Lane& lane) const;
-  void move_piece(Lane& lane);
+  static bool finished(const Channel& c) { return c.pieces_done * kPieceBytes >= c.size; }
+  bool passed(uint64_t cursor, size_t piece) const;
+  bool all_have_read(const Channel& channel, size_t piece) const;
+  bool ready(const Channel& channel) const;
+  void move_piece(Channel& channel);
 
   const Rounds& rounds_;
   const uint64_t origin_;
-  std::vector<Lane> lanes_;
-  const std::vector<size_t> readers_;
+  std::vector<Channel> channels_;
+  const Channel* in_ring_ = nullptr;  // the channel that this rank has last written to
 };
 
 }  // namespace commcheck::host

@@ -12,11 +12,11 @@ import pytest
 from buffers.cases import DATA, oracle, oracle_digests
 from buffers.cuda_on_cpu.build import extension_module, load
 from buffers.cuda_on_cpu.fake_cupy import make_cupy
-from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._buffers.cuda import (
     GpuStuckError,
     checksum,
-    device_bytes,
+    cuda_buffer,
     digests,
     launch_digests,
     self_test,
@@ -79,7 +79,7 @@ def test_checksum_is_of_the_values_in_row_major_order(cupy, monkeypatch):
 
 
 def test_digests_of_several_buffers(cupy):
-    whole = device_bytes(cupy.asarray(VALUES))
+    whole = cuda_buffer(cupy.asarray(VALUES))
     spans = [(1, 200_000), (7, 7), (0, CHUNK), (len(DATA) - 5, len(DATA) + 99)]
     pending = launch_digests([whole.part(*span) for span in spans], CHUNK)
     assert not pending.done()
@@ -93,7 +93,7 @@ def test_bytes_are_read_at_their_place_in_the_current_stream(cupy):
     stream = cupy.cuda.Stream()
     stream.use()
     cupy.queue_copy(array, first)
-    pending = launch_digests([device_bytes(array)], CHUNK)
+    pending = launch_digests([cuda_buffer(array)], CHUNK)
     cupy.queue_copy(array, second)
     assert checksum(array) == oracle(second)
     assert pending.wait() == [[oracle(first)]]
@@ -105,7 +105,7 @@ def test_a_view_keeps_its_device_and_stream_on_another_thread(cupy, emulator):
         array = cupy.asarray(np.zeros(999, np.uint8))
         with cupy.cuda.Stream():
             cupy.queue_copy(array, VALUES)
-            view = device_bytes(array)
+            view = cuda_buffer(array)
 
     def on_a_fresh_thread():
         return launch_digests([view], CHUNK).wait(), emulator.runtime.emulator_context()
@@ -118,7 +118,7 @@ def test_a_view_keeps_its_device_and_stream_on_another_thread(cupy, emulator):
 
 def test_write_back_fills_a_strided_array_and_spares_its_neighbours(cupy):
     array = cupy.asarray(np.zeros((3, 2), np.uint16))
-    view = device_bytes(array[:, 1])
+    view = cuda_buffer(array[:, 1])
     view.part(2, 6).flat().values[:] = 1
     view.write_back()
     assert array.tolist() == [[0, 0], [0, 257], [0, 257]]
@@ -129,8 +129,8 @@ def test_a_hung_stream_is_blamed_on_the_gpu_and_harms_no_other(cupy, emulator):
     with cupy.cuda.Stream() as stream:
         emulator["hung_stream"] = stream.ptr
         with pytest.raises(GpuStuckError, match=r"GPU 0 .* stuck, not Python"):
-            checksum(array, deadline=clock.now() + 0.02)
-    other = launch_digests([device_bytes(array[:5])], CHUNK)
+            checksum(array, deadline=Deadline(0.02))
+    other = launch_digests([cuda_buffer(array[:5])], CHUNK)
     assert other.wait() == [[oracle(DATA[:5])]]
 
     emulator["hung_stream"] = -1
@@ -140,7 +140,7 @@ def test_a_hung_stream_is_blamed_on_the_gpu_and_harms_no_other(cupy, emulator):
 
 
 def test_ctrl_c_ends_the_wait(cupy, emulator):
-    pending = launch_digests([device_bytes(cupy.asarray(VALUES[:9]))], CHUNK)
+    pending = launch_digests([cuda_buffer(cupy.asarray(VALUES[:9]))], CHUNK)
     emulator["hung_stream"] = 0
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -156,7 +156,7 @@ def test_ctrl_c_ends_the_wait(cupy, emulator):
 def test_graph_capture_is_refused(cupy, emulator):
     array = cupy.asarray(VALUES[:9])
     with cupy.cuda.Stream() as stream:
-        view = device_bytes(array)
+        view = cuda_buffer(array)
         emulator["capturing_stream"] = stream.ptr
         with pytest.raises(RuntimeError, match="graph capture"):
             checksum(array)
@@ -166,12 +166,12 @@ def test_graph_capture_is_refused(cupy, emulator):
 
 def test_bad_arguments_are_refused(cupy):
     array = cupy.asarray(VALUES[:9])
-    view = device_bytes(array)
+    view = cuda_buffer(array)
     for chunk_size in (0, -CHUNK, CHUNK // 2, 3 * CHUNK):
         with pytest.raises(ValueError, match="power of two"):
             launch_digests([view], chunk_size)
     with cupy.cuda.Stream(), pytest.raises(ValueError, match="same device and stream"):
-        launch_digests([view, device_bytes(array)], CHUNK)
+        launch_digests([view, cuda_buffer(array)], CHUNK)
     with pytest.raises(TypeError, match="not bytes"):
         checksum(DATA)
 
@@ -184,7 +184,7 @@ def test_self_test_passes_once_and_leaves_gpu_0_alone(emulator, caplog):
     assert not caplog.messages
     launches, allocations = emulator["launches"], emulator["allocations"]
     for _ in range(100):
-        launch_digests([device_bytes(array)] * 3, CHUNK).wait()
+        launch_digests([cuda_buffer(array)] * 3, CHUNK).wait()
     assert (emulator["launches"], emulator["allocations"]) == (launches + 100, allocations)
     assert emulator["devices_used"] == 1 << 1
 
@@ -221,7 +221,7 @@ def test_the_deadline_holds_while_the_self_test_is_blocked(emulator, monkeypatch
     monkeypatch.setattr(self_test, "_LAUNCHES", self_test._LAUNCHES[:1])
     monkeypatch.setattr(emulator.cupy, "asarray", lambda data: released.wait() and upload(data))
     with pytest.raises(GpuStuckError):
-        checksum(array, deadline=clock.now() + 0.02)
+        checksum(array, deadline=Deadline(0.02))
     released.set()
     assert checksum(array) == oracle(DATA)
     assert self_test._trusted[0] is emulator.module.Launch

@@ -8,9 +8,9 @@ import torch
 
 from buffers.cases import DATA, kernel_launches, run
 from buffers.torch_layouts import LAYOUTS, values_as_bytes
-from commcheck._base import clock
-from commcheck._buffers.cuda import GpuStuckError, checksum, device_bytes, launch_digests, self_test
-from commcheck._buffers.cuda.host_path import host_digests
+from commcheck._base.deadline import Deadline
+from commcheck._buffers.cuda import GpuStuckError, checksum, cuda_buffer, launch_digests, self_test
+from commcheck._buffers.host_buffer import host_digests
 from commcheck._native import crc32c
 
 pytestmark = pytest.mark.gpu
@@ -39,14 +39,16 @@ def keep_busy():
 
 
 def test_every_length_and_alignment(data):
-    whole = device_bytes(data)
+    whole = cuda_buffer(data)
     launches = kernel_launches()
     pending = [
         launch_digests([whole.part(at, at + size) for at, size in ranges], chunk_size)
         for chunk_size, ranges in launches
     ]
     for handle, (chunk_size, ranges) in zip(pending, launches, strict=True):
-        assert handle.wait() == [host_digests(VALUES[at : at + n], chunk_size) for at, n in ranges]
+        assert handle.wait() == [
+            host_digests([VALUES[at : at + n]], chunk_size) for at, n in ranges
+        ]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -69,8 +71,8 @@ def test_concurrent_streams_give_the_same_answer_every_time(data):
     pending = []
     for _ in range(50):
         with torch.cuda.stream(torch.cuda.Stream()):
-            pending.append(launch_digests([device_bytes(large)], 4 * CHUNK))
-    expected = [host_digests(np.tile(VALUES, 8), 4 * CHUNK)]
+            pending.append(launch_digests([cuda_buffer(large)], 4 * CHUNK))
+    expected = [host_digests([VALUES] * 8, 4 * CHUNK)]
     assert all(handle.wait() == expected for handle in pending)
 
 
@@ -87,7 +89,7 @@ def test_a_busy_gpu_is_blamed_at_the_deadline(data):
     checksum(data)  # The first allocation of pinned memory may wait for the device.
     keep_busy()
     with pytest.raises(GpuStuckError, match="GPU 0"):
-        checksum(data, deadline=clock.now())
+        checksum(data, deadline=Deadline(0))
     assert checksum(data) == crc32c.extend(DATA)
 
 
@@ -106,7 +108,7 @@ def test_cupy_on_its_current_stream():
     values = np.frombuffer(DATA, np.int32).reshape(64, -1)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         array = cupy.asarray(values)
-        assert device_bytes(array).stream_handle == stream.ptr
+        assert cuda_buffer(array).stream_handle == stream.ptr
         for index in (..., np.s_[:, 3], np.s_[::-2], np.s_[:0], np.s_[1, 2, ...]):
             assert checksum(array[index]) == crc32c.extend(values[index].tobytes())
 

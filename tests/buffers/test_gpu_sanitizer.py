@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from buffers.cases import DATA
-from commcheck._buffers.cuda.host_path import host_digests
+from commcheck._buffers.host_buffer import host_digests
 
 CHUNK = 1 << 16
 
@@ -22,4 +22,4 @@ def test_buffers_that_end_with_their_allocation(offset):
     launch = Launch(0, 0, [(buffer.data_ptr(), len(buffer)) for buffer in buffers], CHUNK)
     torch.cuda.synchronize()
     assert launch.done()
-    assert launch.digests() == [host_digests(each[offset:], CHUNK) for each in values]
+    assert launch.digests() == [host_digests([each[offset:]], CHUNK) for each in values]

@@ -58,7 +58,8 @@ def abandoned_transfer(rank):
     """Rank 0 exits while a thread of its own is still inside Gloo, which rank 1 then releases."""
     commcheck.safe_barrier()
     if rank == 1:
-        sys.modules["commcheck._transport.routing"].relay = lambda *_: time.sleep(3) or os._exit(0)
+        transport = sys.modules["commcheck._transport.gloo"].GlooTransport
+        transport.run = lambda *_: time.sleep(3) or os._exit(0)
     else:
         global slow_teardown
         slow_teardown = type("Slow", (), {"__del__": lambda _, sleep=time.sleep: sleep(4)})()

@@ -11,7 +11,6 @@
 #include <thread>
 
 #include "crc32c/crc32c.h"
-#include "host/relay.h"
 #include "host/stream.h"
 
 #define CHECK(condition) \
@@ -19,7 +18,6 @@
 
 using namespace commcheck;
 using namespace commcheck::host;
-using namespace std::chrono_literals;
 
 namespace {
 
@@ -83,24 +81,51 @@ void streams(Rounds& rounds) {
       sent.push_back(noise(turn + sender, size));
       held.push_back(sender == rounds.own() ? sent.back() : std::string(size, '?'));
     }
-    std::vector<Stream::Lane> lanes;
-    std::vector<size_t> readers;
+    std::vector<Stream::Channel> channels;
+    const size_t own = rounds.own();
+    const std::vector<size_t> readers{(own + 1) % kRanks, (own + 2) % kRanks};
     for (size_t sender = 0; sender < kRanks; ++sender) {
       char* data = held[sender].data();
       const size_t size = held[sender].size(), cut = own_dice() % (size + 1);
-      lanes.push_back(
-          {sender, {{data, cut}, {data, 0}, {data + cut, size - cut}}, 2 * kPieceBytes});
-      if (sender != rounds.own()) readers.push_back(sender);
+      channels.push_back({sender,
+                          readers,
+                          0,
+                          {{data, cut}, {data, 0}, {data + cut, size - cut}},
+                          2 * kPieceBytes});
     }
     meet(rounds);
-    Stream stream(rounds, lanes, readers);
+    Stream stream(rounds, channels);
     CHECK(stream.pump(100) && held == sent);
-    for (const auto& lane : stream.lanes()) {
-      for (size_t chunk = 0; chunk < lane.digests.size(); ++chunk) {
-        const auto bytes = sent[lane.sender].substr(chunk * lane.chunk_bytes, lane.chunk_bytes);
-        CHECK(lane.digests[chunk] == crc32c::extend(0, bytes.data(), bytes.size()));
+    for (const auto& channel : stream.channels()) {
+      for (size_t chunk = 0; chunk < channel.digests.size(); ++chunk) {
+        const auto bytes =
+            sent[channel.writer].substr(chunk * channel.chunk_bytes, channel.chunk_bytes);
+        CHECK(channel.digests[chunk] == crc32c::extend(0, bytes.data(), bytes.size()));
       }
     }
+  }
+}
+
+// An all-to-all: each ring serves one reader after the other.
+void streams_in_turn(Rounds& rounds) {
+  for (size_t turn = 0; turn < 24; ++turn) {
+    const auto payload = [&](size_t from, size_t to) {
+      return noise(turn + from * kRanks + to,
+                   (turn + from + 2 * to) % 4 * (turn % 2 ? 7 : 500'001));
+    };
+    const size_t own = rounds.own();
+    std::string sent[kRanks], held[kRanks];
+    std::vector<Stream::Channel> channels;
+    for (size_t peer : {(own + 1) % kRanks, (own + 2) % kRanks}) {
+      auto& out = sent[peer] = payload(own, peer);
+      auto& in = held[peer] = std::string(payload(peer, own).size(), '?');
+      channels.push_back({own, {peer}, peer + 1, {{out.data(), out.size()}}, kPieceBytes});
+      channels.push_back({peer, {}, own + 1, {{in.data(), in.size()}}, kPieceBytes});
+    }
+    meet(rounds);
+    CHECK(Stream(rounds, channels).pump(100));
+    for (size_t peer = 0; peer < kRanks; ++peer)
+      CHECK(peer == own || held[peer] == payload(peer, own));
   }
 }
 
@@ -152,29 +177,6 @@ void garbage() {
   }
 }
 
-// Each side sees what the other wrote, whether it was awake or asleep, and no turn is lost.
-void relays() {
-  constexpr uint64_t kTurns = 2000;
-  const auto dawdle = [](bool now) { std::this_thread::sleep_for(now * 3ms); };
-  Relay relay;
-  uint64_t asked = 0, answered = 0;
-  std::thread helper([&] {
-    for (uint64_t finished = 0; finished <= kTurns; ++finished) {
-      relay.finish(finished);
-      dawdle(finished % 97 == 0);
-      answered = asked;
-    }
-  });
-  for (uint64_t turn = 1; turn <= kTurns; ++turn) {
-    dawdle(turn % 89 == 0);
-    asked = turn;
-    CHECK((turn % 2 && relay.run(turn, 0)) || relay.run(turn, 100));
-    CHECK(answered == turn && relay.run(turn - 1, 0));
-  }
-  relay.run(kTurns + 1, 0);
-  helper.join();
-}
-
 // How many of `waits` yield, if every `period`-th yield loses the core.
 int yields_of(YieldPolicy& policy, int waits, int period) {
   int yields = 0;
@@ -213,7 +215,7 @@ int main() {
   on_each_rank(streams);
   giving_up();
   garbage();
-  relays();
+  on_each_rank(streams_in_turn);
   yielding();
   std::puts("stress: ok");
 }

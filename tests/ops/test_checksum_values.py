@@ -43,7 +43,7 @@ def test_a_destination_is_refused_exactly_when_its_elements_overlap(axes):
     shape, strides = zip(*axes, strict=True)
     view = np.lib.stride_tricks.as_strided(np.arange(255, dtype="u1")[127:], shape, strides)
     if len(np.unique(view)) == view.size:
-        assert len(host.host_array(view).open()) == view.size
+        assert host.host_array(view).open().size == view.size
     else:
         with pytest.raises(ValueError, match="share memory"):
             host.host_array(view).open()

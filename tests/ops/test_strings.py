@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from commcheck import MismatchError, MissingRankError, safe_broadcast_str
+from commcheck._base import hooks
 from commcheck._comm import small_broadcast
 from settings import EVERYWHERE, on
 
@@ -54,13 +55,14 @@ def test_quick_and_ordinary_calls_mix_and_keep_count(rank):
 
 
 @pytest.mark.ranks(2)
-def test_ctrl_c_in_the_express_path_leaves_the_group(rank):
+def test_ctrl_c_in_a_small_broadcast_leaves_the_group(rank):
     def interrupt():
         raise KeyboardInterrupt
 
     safe_broadcast_str("they have met")
+    hooks.before_call.clear()  # An inherited guard's would make every call an ordinary one.
     if rank == 0:
-        small_broadcast.public_call_site = interrupt
+        small_broadcast.__globals__["public_call_site"] = interrupt
     expected = KeyboardInterrupt if rank == 0 else MissingRankError
     with pytest.raises(expected, match=r"(?s)rank 0.*KeyboardInterrupt" if rank else None):
         safe_broadcast_str("text")

@@ -17,7 +17,7 @@ from commcheck import (
     safe_gather,
 )
 from commcheck._store.client import Connection
-from commcheck._transport import routing
+from commcheck._transport.shared_memory import SharedMemoryTransport
 from commcheck.testing._launch import launch
 from commcheck.testing._transports import damaged_transports
 from settings import ROUTES, on
@@ -130,14 +130,14 @@ def test_a_payload_in_shared_memory():
         if rank == 0:
             data[3 * CHUNK :][:6] = list(b"needle")
         else:
-            read = routing.stream
+            read = SharedMemoryTransport.run
 
             def damaged(*arguments):
-                routing.stream = read
+                SharedMemoryTransport.run = read
                 flip_in_segment(b"needle")
                 return read(*arguments)
 
-            routing.stream = damaged
+            SharedMemoryTransport.run = damaged
         outcome = attempt(safe_broadcast, data)
         assert safe_broadcast(data)[3 * CHUNK :][:6].tobytes() == b"needle"
         return outcome

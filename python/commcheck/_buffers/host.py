@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commcheck import _torch
+from commcheck._buffers.host_buffer import Bytes, HostBuffer
 from commcheck._native import host
-
-Bytes: TypeAlias = NDArray[np.uint8]  # one-dimensional and contiguous
 
 
 class HostArray:
-    """A NumPy array. `dtype` and `shape` are what ranks compare."""
+    """The `Array` of a NumPy array."""
 
     __slots__ = ("_values", "dtype", "itemsize", "original", "shape")
+    device_type: str | None = None
+    gpu: Any = None
 
     def __init__(self, array: Any) -> None:
         if array.dtype.hasobject:
@@ -32,9 +32,6 @@ class HostArray:
         self.shape: tuple[int, ...] = array.shape
         self.itemsize: int = array.itemsize
 
-    def nbytes_of(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape) * self.itemsize
-
     def values(self) -> NDArray[Any]:
         """A strided view whose items have the values' bytes."""
         if not _has_gaps(self._values.dtype):
@@ -43,38 +40,33 @@ class HostArray:
         _assign_fields(without_neighbours, self._values)
         return without_neighbours
 
-    def read(self) -> Bytes:
-        """The values; a copy only if they are not contiguous."""
-        return flatten(self.values())
+    def read(self) -> HostBuffer:
+        return HostBuffer(flatten(self.values()))
 
-    def memory(self) -> Bytes:
-        """Of an array from `empty`."""
-        return flatten(self._values)
-
-    def open(self) -> Bytes:
-        """Where to receive. `commit` must follow."""
+    def open(self) -> HostBuffer:
         values = self._values
         if not values.flags.writeable:
             raise ValueError("the destination is read-only")
         if self._is_packed():
-            return flatten(values)
+            return HostBuffer(flatten(values))
         refuse_overlap(values.shape, values.strides, values.itemsize)
-        return np.empty(values.nbytes, np.uint8)
+        return HostBuffer(np.empty(values.nbytes, np.uint8))
 
-    def commit(self, received: Bytes) -> None:
+    def commit(self, received: HostBuffer) -> None:
         values = self._values
         if not self._is_packed():
-            _assign_fields(values, received.view(values.dtype).reshape(values.shape))
+            _assign_fields(values, received.parts[0].view(values.dtype).reshape(values.shape))
 
     def _is_packed(self) -> bool:
         return self._values.flags.c_contiguous and not _has_gaps(self._values.dtype)
 
-    def empty(self, shape: tuple[int, ...]) -> HostArray:
-        return HostArray(np.empty(shape, self._values.dtype))
+    def empty(self, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]:
+        result = np.empty(shape, self._values.dtype)
+        return result, HostBuffer(flatten(result))
 
 
 class HostTensor(HostArray):
-    """A CPU tensor."""
+    """The `Array` of a CPU tensor."""
 
     __slots__ = ()
 
@@ -94,23 +86,24 @@ class HostTensor(HostArray):
             return _memory_of(self.original.detach().resolve_conj().resolve_neg())
         return self._values
 
-    def open(self) -> Bytes:
+    def open(self) -> HostBuffer:
         # torch has no read-only flag, even for a tensor over a read-only mapping.
         if self._values.size and not host.is_writable(self.original.data_ptr()):
             raise ValueError("the destination is read-only")
         return super().open()
 
-    def commit(self, received: Bytes) -> None:
+    def commit(self, received: HostBuffer) -> None:
         super().commit(received)
         if self._is_lazy():
             # The memory now holds the values, so the view shows what the memory should hold.
             self._values[...] = self.values()
 
-    def empty(self, shape: tuple[int, ...]) -> HostArray:
+    def empty(self, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]:
         torch = sys.modules["torch"]
-        result = HostTensor(torch.empty(shape, dtype=self.original.dtype, device="cpu"))
-        host.prefer_huge_pages(result.memory())  # as NumPy does for its arrays
-        return result
+        result = torch.empty(shape, dtype=self.original.dtype, device="cpu")
+        memory = flatten(_memory_of(result))
+        host.prefer_huge_pages(memory)  # as NumPy does for its arrays
+        return result, HostBuffer(memory)
 
 
 def is_tensor(value: object) -> bool:

@@ -2,13 +2,10 @@
 
 from typing import Any, TypeVar
 
-import numpy as np
-
 from commcheck._base.settings import Timeout
-from commcheck._buffers.host import on_host
-from commcheck._comm import EVERYBODY, NOBODY, Call
-from commcheck._ops.ragged import agree_on_rows
-from commcheck._transport import Pattern, Plan, record_room, transfer
+from commcheck._buffers.arrays import array_of
+from commcheck._comm import Call
+from commcheck._ops.arrays import broadcast, gather
 
 ArrayT = TypeVar("ArrayT")
 
@@ -27,25 +24,10 @@ def safe_broadcast(
     group's first rank. After an error the destination's contents are unspecified.
     """
     with Call("safe_broadcast", group, timeout, tag) as call:
-        root = call.group_rank_of(src, "src")
-        sending = root == call.comm.group_rank
-        array = on_host(tensor)
-        if array is None:
-            from commcheck._ops import device_tensors
-
-            device_tensors.broadcast(call, root, tensor)
-            return tensor
-        data = array.read() if sending else array.open()
-        if len(data) <= record_room(call, Pattern.BROADCAST):
-            payload = data.tobytes() if sending else b""
-            (payload,) = call.agree(root, array.dtype, array.shape, payload, root)
-            if not sending:
-                data.data[:] = payload
-        else:
-            call.agree(root, array.dtype, array.shape)
-            transfer(call, Plan(Pattern.BROADCAST, root, call.comm.size), {root: [data]})
-    if not sending:
-        array.commit(data)
+        root, array = call.group_rank_of(src, "src"), array_of(tensor)
+        received = broadcast(call, root, array)
+    if received is not None:
+        array.commit(received)
     return tensor
 
 
@@ -63,8 +45,7 @@ def safe_gather(
     The list follows the group's order. With `ragged`, first dimensions may differ.
     """
     with Call("safe_gather", group, timeout, tag) as call:
-        plan = Plan(Pattern.GATHER, call.group_rank_of(dst, "dst"), call.comm.size)
-        return _gather(call, plan, tensor, ragged) or None
+        return gather(call, call.group_rank_of(dst, "dst"), array_of(tensor), ragged) or None
 
 
 def safe_all_gather(
@@ -80,38 +61,4 @@ def safe_all_gather(
     With `ragged`, first dimensions may differ.
     """
     with Call("safe_all_gather", group, timeout, tag) as call:
-        plan = Plan(Pattern.ALL_GATHER, None, call.comm.size)
-        return _gather(call, plan, tensor, ragged)
-
-
-def _gather(call: Call, plan: Plan, tensor: Any, ragged: bool) -> list[Any]:
-    array = on_host(tensor)
-    if array is None:
-        from commcheck._ops import device_tensors
-
-        return device_tensors.gather(call, plan, tensor, ragged)
-    me = call.comm.group_rank
-    shapes = [array.shape] * plan.size
-    if ragged:
-        shapes = agree_on_rows(call, plan.root, array.dtype, array.shape)
-    # Allocated before the next round, so that running out of memory reaches the other ranks.
-    results = [array.empty(shape) for shape in shapes] if plan.receives(me) else []
-    slots = [result.memory() for result in results]
-    data = array.read()
-    if slots:
-        slots[me][:] = data
-
-    small = array.nbytes_of(max(shapes)) <= record_room(call, plan.pattern)
-    payload, source = (data.tobytes(), EVERYBODY) if small else (b"", NOBODY)
-    if ragged:
-        payloads = call.step("allocate", payload, source)
-    else:
-        payloads = call.agree(plan.root, array.dtype, array.shape, payload, source)
-    if small:
-        for slot, payload in zip(slots, payloads, strict=False):
-            slot[:] = np.frombuffer(payload, np.uint8)
-    else:
-        transfer(
-            call, plan, {group_rank: [slot] for group_rank, slot in enumerate(slots)} | {me: [data]}
-        )
-    return [result.original for result in results]
+        return gather(call, None, array_of(tensor), ragged)

@@ -1,8 +1,8 @@
 """The round after a transfer: did every receiver see the digests that its sender saw?
 
-A sender posts a fingerprint of its digests once for each reader, and each reader posts its
+A sender posts a fingerprint of its digests once for each receiver, and each receiver posts its
 negative, so a healthy transfer adds up to zero. That keeps the round at eight bytes a rank. Only a
-fault costs the two further rounds that find the link and the bytes.
+fault costs the further rounds that find the link and the bytes.
 """
 
 import hashlib
@@ -13,34 +13,51 @@ from collections.abc import Sequence
 from commcheck._base.errors import CorruptionError
 from commcheck._base.text import message, name_ranks, table_of
 from commcheck._comm import EVERYBODY, TOTAL, Call, total
-from commcheck._transport.plan import Digests, Payloads, Plan, size_of
+from commcheck._transport.interface import Digests
+from commcheck._transport.plan import Plan
 
 _MOST_FINDINGS = 4
 
 
-def confirm(call: Call, plan: Plan, payloads: Payloads, digests: Digests, hint: str = "") -> None:
-    me = call.comm.group_rank
-    balance = sum(
-        _fingerprint(sender, row) * (plan.readers(me) if sender == me else -1)
-        for sender, row in digests.items()
-    )
-    if total(call.step("confirm", (balance % 2**64).to_bytes(8, "little"), TOTAL)) == 0:
+def confirm(call: Call, plan: Plan, digests: Digests, hint: str) -> None:
+    if _all_match(call, digests):
         return
-
-    sent = call.step("digests", _pack(digests.get(me, [])), EVERYBODY)
+    if plan.sliced:
+        digests = _of_one_bad_move(call, digests)
+    me = call.comm.group_rank
+    own = next((row for move, row in digests.items() if move.sender == me), [])
+    sent = call.step("digests", _pack(own), EVERYBODY)
     findings = []
-    for sender, row in digests.items():
-        expected = struct.unpack(f"<{len(sent[sender]) // 4}I", sent[sender])
-        if wrong := [
-            i for i, pair in enumerate(zip(row, expected, strict=True)) if pair[0] != pair[1]
-        ]:
-            size = size_of(payloads[sender])
-            chunk = plan.chunk_bytes(size)
-            findings.append(
-                [sender, wrong[0] * chunk, min(size, (wrong[-1] + 1) * chunk) - 1, size]
-            )
+    for move, row in digests.items():
+        expected = struct.unpack(f"<{len(sent[move.sender]) // 4}I", sent[move.sender])
+        if wrong := [i for i, (a, b) in enumerate(zip(row, expected, strict=True)) if a != b]:
+            chunk = plan.chunk_size(move)
+            last = min(move.size, (wrong[-1] + 1) * chunk) - 1
+            findings.append([move.sender, wrong[0] * chunk, last, move.size])
     report = json.dumps(findings[:_MOST_FINDINGS]).encode() if findings else b""
     call.fail(_error(call, call.step("findings", report, EVERYBODY), hint))
+
+
+def _all_match(call: Call, digests: Digests) -> bool:
+    me, balance = call.comm.group_rank, 0
+    for (sender, receivers, _), row in digests.items():
+        packed = _pack([sender, receivers.start, *row])
+        fingerprint = int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+        balance += fingerprint * (len(receivers) - (me in receivers) if sender == me else -1)
+    return not total(call.step("confirm", (balance % 2**64).to_bytes(8, "little"), TOTAL))
+
+
+def _of_one_bad_move(call: Call, digests: Digests) -> Digests:
+    """Bisects the pairs of ranks, since the digests of all would not fit a round."""
+    size = call.comm.size
+
+    def among(pairs: range) -> Digests:
+        return {m: row for m, row in digests.items() if m.sender * size + m.receivers[0] in pairs}
+
+    pairs = range(size * size)
+    while half := len(pairs) // 2:
+        pairs = pairs[half:] if _all_match(call, among(pairs[:half])) else pairs[:half]
+    return among(pairs)
 
 
 def _error(call: Call, reports: Sequence[bytes], hint: str) -> CorruptionError:
@@ -66,7 +83,3 @@ def _error(call: Call, reports: Sequence[bytes], hint: str) -> CorruptionError:
 
 def _pack(row: list[int]) -> bytes:
     return struct.pack(f"<{len(row)}I", *row)
-
-
-def _fingerprint(sender: int, row: list[int]) -> int:
-    return int.from_bytes(hashlib.blake2b(_pack([sender, *row]), digest_size=8).digest(), "little")

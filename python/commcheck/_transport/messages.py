@@ -4,46 +4,50 @@ A message is a list of byte buffers. A short one rides in the record; any other 
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from commcheck._buffers.host_buffer import HostBuffer
 from commcheck._comm import ENCLOSED, EVERYBODY, Call
-from commcheck._transport.plan import Pattern, Plan
+from commcheck._transport.plan import Plan, plan_broadcast, plan_gather
 from commcheck._transport.transfer import record_room, transfer
 
 Message: TypeAlias = Sequence[Any]
 
 _ANNOUNCED = b">"
 _ANNOUNCEMENT = struct.Struct("<QQ")  # parts, bytes
-_BROADCAST = Pattern.BROADCAST
 
 
 def broadcast_message(call: Call, root: int, message: Message | None) -> Message:
     """`message` is None on all ranks but the root."""
-    note = b"" if message is None else _note(message, record_room(call, _BROADCAST))
+    note = b"" if message is None else _note(message, record_room(call, "broadcast"))
     (note,) = call.agree(root, None, None, note, root)
     if note[:1] == ENCLOSED:
         return (note[1:],)
-    return _deliver(call, Plan(_BROADCAST, root, call.comm.size), {root: note}, message)[root]
+
+    def plan(sizes: dict[int, int]) -> Plan:
+        return plan_broadcast(call.comm.size, root, sizes[root])
+
+    return _deliver(call, plan, {root: note}, message or (), True)[root]
 
 
 def gather_messages(call: Call, root: int | None, message: Message) -> list[Message] | None:
     """Gives every rank's message to `root`, or with no root to all."""
-    plan = Plan(Pattern.ALL_GATHER if root is None else Pattern.GATHER, root, call.comm.size)
-    note = _note(message, record_room(call, plan.pattern))
-    notes = call.agree(root, None, None, note, EVERYBODY)
-    announced = {
-        group_rank: note for group_rank, note in enumerate(notes) if note[:1] == _ANNOUNCED
-    }
-    moved = _deliver(call, plan, announced, message) if announced else {}
-    if not plan.receives(call.comm.group_rank):
+    me = call.comm.group_rank
+    notes = call.agree(root, None, None, _note(message, record_room(call, "gather")), EVERYBODY)
+    receiving, moved = root is None or root == me, {}
+    if announced := {rank: note for rank, note in enumerate(notes) if note[:1] == _ANNOUNCED}:
+
+        def plan(sizes: dict[int, int]) -> Plan:
+            return plan_gather(me, root, [sizes.get(rank, 0) for rank in range(len(notes))])
+
+        moved = _deliver(call, plan, announced, message, receiving)
+    if not receiving:
         return None
-    return [
-        moved[group_rank] if group_rank in announced else (note[1:],)
-        for group_rank, note in enumerate(notes)
-    ]
+    return [moved[rank] if rank in moved else (note[1:],) for rank, note in enumerate(notes)]
 
 
 def _note(message: Message, room: int) -> bytes:
@@ -53,22 +57,30 @@ def _note(message: Message, room: int) -> bytes:
 
 
 def _deliver(
-    call: Call, plan: Plan, notes: dict[int, bytes], own: Message | None
-) -> dict[int, list[Any]]:
-    me = call.comm.group_rank
+    call: Call,
+    plan: Callable[[dict[int, int]], Plan],
+    notes: dict[int, bytes],
+    own: Message,
+    receiving: bool,
+) -> dict[int, Message]:
+    """Moves the announced messages. `plan` takes the bytes of each sender."""
+    me, meet = call.comm.group_rank, partial(call.step, "allocate")
     announced = {sender: _ANNOUNCEMENT.unpack(note[1:]) for sender, note in notes.items()}
-    concerned = [sender for sender in announced if sender == me or plan.receives(me)]
-    mine = [np.frombuffer(part, np.uint8) for part in own or ()]
-    sizes = {sender: np.array([announced[sender][1]], "<u8") for sender in concerned}
+    others = [sender for sender in announced if sender != me and receiving]
+
+    def move(
+        sizes: dict[int, int], source: Message, lengths: dict[int, Sequence[int]]
+    ) -> dict[int, HostBuffer]:
+        mine = HostBuffer(*(np.frombuffer(part, np.uint8) for part in source))
+        theirs = {s: HostBuffer(*(np.empty(n, np.uint8) for n in lengths[s])) for s in others}
+        transfer(call, plan(sizes), lambda: (mine, theirs), meet)
+        return theirs | {me: mine} if me in announced else theirs
+
+    lengths: dict[int, Any] = {sender: [size] for sender, (_, size) in announced.items()}
     if any(count != 1 for count, _ in announced.values()):
-        sizes = {sender: np.empty(announced[sender][0], "<u8") for sender in concerned}
-        if me in sizes:
-            sizes[me][:] = [len(part) for part in mine]
-        transfer(call, plan, {sender: [row.view(np.uint8)] for sender, row in sizes.items()})
-    payloads = {
-        sender: mine if sender == me else [np.empty(size, np.uint8) for size in row]
-        for sender, row in sizes.items()
-    }
-    call.step("allocate")  # so that a rank without the memory fails before the others send
-    transfer(call, plan, payloads)
-    return payloads
+        sizes = {sender: 8 * count for sender, (count, _) in announced.items()}
+        table = np.array([len(part) for part in own], "<u8").data
+        tables = move(sizes, [table], {sender: [size] for sender, size in sizes.items()})
+        lengths = {sender: table.parts[0].view("<u8") for sender, table in tables.items()}
+    moved = move({sender: size for sender, (_, size) in announced.items()}, own, lengths)
+    return {sender: buffer.parts for sender, buffer in moved.items()}

@@ -1,49 +1,87 @@
-"""Who sends what to whom. Ranks are given by their places in the group."""
+"""Who sends which bytes to whom. Ranks are group ranks.
 
-import enum
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+A rank lists only the moves that it takes part in, so its plan never grows faster than the group.
+"""
 
-# By sender, what this rank sends or receives: lists of flat byte arrays, to be read end to end.
-# Both sides of a link have parts of the same sizes.
-Payloads: TypeAlias = Mapping[int, list[Any]]
-# By sender, the CRC32C of each chunk of its payload, as this rank saw it.
-Digests: TypeAlias = dict[int, list[int]]
+import itertools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+CollectiveName: TypeAlias = Literal["broadcast", "gather", "all_gather", "scatter", "all_to_all"]
 
 _SMALLEST_CHUNK = 64 << 10
-# Bounds that let every sender's digests fit its record, and all of them one verdict.
+# Bounds that let a move's digests fit a record, and those of all senders one verdict.
 _MOST_CHUNKS_EACH = 256
 _MOST_CHUNKS = 8192
 
 
-class Pattern(enum.Enum):
-    BROADCAST = enum.auto()
-    GATHER = enum.auto()
-    ALL_GATHER = enum.auto()
+class Move(NamedTuple):
+    """It is never empty, and no two moves of a plan go from one rank to the same other."""
+
+    sender: int
+    receivers: range  # one other rank, or the whole group
+    slice: range  # of the sender's bytes; a receiver needs only its length
+
+    @property
+    def size(self) -> int:
+        return len(self.slice)
 
 
 class Plan(NamedTuple):
-    pattern: Pattern
+    moves: Sequence[Move]
+    # The same on all ranks:
+    collective: CollectiveName  # the backend's that has these moves
     root: int | None
-    size: int  # of the group
+    width: int  # the most moves that one rank can have
+    longest: int  # the bytes of the largest move of any rank
 
-    def senders(self) -> Sequence[int]:
-        if self.pattern is Pattern.BROADCAST and self.root is not None:
-            return [self.root]
-        return range(self.size)
+    @property
+    def sliced(self) -> bool:
+        """Whether a sender has other bytes for each receiver."""
+        return self.collective in ("scatter", "all_to_all")
 
-    def receives(self, group_rank: int) -> bool:
-        return self.pattern is not Pattern.GATHER or group_rank == self.root
-
-    def readers(self, sender: int) -> int:
-        """How many other ranks get the payload of `sender`."""
-        return int(sender != self.root) if self.pattern is Pattern.GATHER else self.size - 1
-
-    def chunk_bytes(self, nbytes: int) -> int:
-        """The stretch of a payload that one digest covers: a power of two."""
-        chunks = max(1, min(_MOST_CHUNKS_EACH, _MOST_CHUNKS // len(self.senders())))
-        return max(_SMALLEST_CHUNK, 1 << ((nbytes - 1) // chunks).bit_length())
+    def chunk_size(self, move: Move) -> int:
+        """The bytes that one digest covers: a power of two."""
+        chunks = max(1, min(_MOST_CHUNKS_EACH, _MOST_CHUNKS // self.width))
+        return max(_SMALLEST_CHUNK, 1 << ((move.size - 1) // chunks).bit_length())
 
 
-def size_of(parts: list[Any]) -> int:
-    return sum(map(len, parts))
+def plan_broadcast(ranks: int, root: int, size: int) -> Plan:
+    if not size or ranks == 1:
+        return Plan((), "broadcast", root, 1, 0)
+    return Plan((Move(root, range(ranks), range(size)),), "broadcast", root, 1, size)
+
+
+def plan_gather(me: int, root: int | None, sizes: Sequence[int]) -> Plan:
+    """Each rank's `sizes` bytes go to `root`, or with no root to all."""
+    ranks = len(sizes)
+    if root is None:
+        moves = [Move(s, range(ranks), range(n)) for s, n in enumerate(sizes) if n and ranks > 1]
+        return Plan(moves, "all_gather", None, ranks, max(sizes) if moves else 0)
+    senders = range(ranks) if me == root else (me,)
+    moves = [Move(s, _only(root), range(sizes[s])) for s in senders if sizes[s] and s != root]
+    return Plan(moves, "gather", root, ranks, max([0, *sizes[:root], *sizes[root + 1 :]]))
+
+
+def plan_scatter(me: int, root: int, sizes: Sequence[int]) -> Plan:
+    """The root's bytes are cut into `sizes`, one slice for each rank."""
+    moves = [move for move in _slices(root, sizes) if me == root or me in move.receivers]
+    longest = max([0, *sizes[:root], *sizes[root + 1 :]])
+    return Plan(moves, "scatter", root, len(sizes), longest)
+
+
+def plan_all_to_all(me: int, sent: Sequence[int], received: Sequence[int], longest: int) -> Plan:
+    """Each rank cuts its bytes into `sent`. All must agree on `longest`, a bound on every slice."""
+    incoming = [Move(s, _only(me), range(n)) for s, n in enumerate(received) if n and s != me]
+    return Plan(_slices(me, sent) + incoming, "all_to_all", None, len(sent), longest)
+
+
+def _slices(sender: int, sizes: Sequence[int]) -> list[Move]:
+    """From the next rank on, so that senders do not all start with the same receiver."""
+    starts, ranks = [0, *itertools.accumulate(sizes)], len(sizes)
+    receivers = [*range(sender + 1, ranks), *range(sender)]
+    return [Move(sender, _only(r), range(starts[r], starts[r + 1])) for r in receivers if sizes[r]]
+
+
+def _only(rank: int) -> range:
+    return range(rank, rank + 1)

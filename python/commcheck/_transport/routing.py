@@ -1,52 +1,54 @@
-"""Splits each pattern between shared memory and the links between hosts."""
+"""Splits a plan between shared memory and the links between hosts."""
 
-from commcheck._comm import Call
-from commcheck._transport.plan import Digests, Pattern, Payloads, Plan
-from commcheck._transport.point_to_point import Hop, relay
-from commcheck._transport.shared_memory import stream
-
-
-def move_on_hosts(call: Call, plan: Plan, payloads: Payloads) -> Digests:
-    if plan.root is None:
-        return _all_gather(call, plan, payloads)
-    move = _broadcast if plan.pattern is Pattern.BROADCAST else _gather
-    return move(call, plan, payloads, plan.root)
+from commcheck._transport.gloo import GlooTransport
+from commcheck._transport.interface import Digests, Hop, Transport
+from commcheck._transport.shared_memory import SharedMemoryTransport
 
 
-def _broadcast(call: Call, plan: Plan, payloads: Payloads, root: int) -> Digests:
-    """Down a binary tree of hosts, then from each host's head to its other ranks."""
-    comm = call.comm
-    head = root if root in comm.local else comm.local[0]
-    digests = {}
-    if comm.group_rank == head and len(comm.hosts) > 1:
-        heads = [root, *(group_ranks[0] for group_ranks in comm.hosts if root not in group_ranks)]
+class HostTransport(Transport):
+    """Host memory, wherever the ranks are."""
+
+    def run(self) -> Digests:
+        if len(self.call.comm.hosts) == 1 or not self.hops:
+            return self._on_host(list(self.hops))
+        if self.plan.collective == "broadcast":
+            return self._down_a_tree(*self.hops)
+        if self.plan.collective == "all_gather":
+            return self._round_a_ring()
+        local = set(self.call.comm.local)
+        near: list[Hop] = []
+        far: list[Hop] = []
+        for hop in self.hops:
+            peer = hop.targets[0] if hop.origin is None else hop.origin
+            (near if peer in local else far).append(hop)
+        return self._on_host(near) | self._between_hosts(far)
+
+    def _on_host(self, hops: list[Hop]) -> Digests:
+        return SharedMemoryTransport(self.call, self.plan, hops).run() if hops else {}
+
+    def _between_hosts(self, hops: list[Hop]) -> Digests:
+        return GlooTransport(self.call, self.plan, hops).run() if hops else {}
+
+    def _down_a_tree(self, hop: Hop) -> Digests:
+        """A binary tree of one rank a host. Each of those then serves its own host."""
+        comm, (move, buffer, _, _) = self.call.comm, hop
+        root = move.sender
+        head = root if root in comm.local else comm.local[0]
+        if comm.group_rank != head:
+            return self._on_host([Hop(move, buffer, head, ())])
+        heads = [root, *(ranks[0] for ranks in comm.hosts if root not in ranks)]
         node = heads.index(head)
-        parent = heads[(node - 1) // 2] if node else None
-        digests = relay(
-            call, plan, payloads, [Hop(root, parent, heads[2 * node + 1 : 2 * node + 3])]
-        )
-    return stream(call, plan, payloads, {root: head}, comm.local) | digests
+        parent, children = heads[(node - 1) // 2] if node else None, heads[2 * node + 1 :][:2]
+        digests = self._between_hosts([Hop(move, buffer, parent, children)])
+        if len(comm.local) > 1:
+            self._on_host([Hop(move, buffer, None, comm.local)])
+        return digests
 
-
-def _gather(call: Call, plan: Plan, payloads: Payloads, root: int) -> Digests:
-    comm = call.comm
-    if root not in comm.local:
-        return relay(call, plan, payloads, [Hop(sender, None, [root]) for sender in payloads])
-    near = {sender: sender for sender in payloads if sender in comm.local}
-    far = [Hop(sender, sender, []) for sender in payloads if sender not in near]
-    return stream(call, plan, payloads, near, [root]) | relay(call, plan, payloads, far)
-
-
-def _all_gather(call: Call, plan: Plan, payloads: Payloads) -> Digests:
-    """Between hosts, round a ring of all ranks."""
-    comm = call.comm
-    if len(comm.hosts) == 1:
-        return stream(call, plan, payloads, {sender: sender for sender in payloads}, comm.local)
-    me, size = comm.group_rank, comm.size
-    left, right = (me - 1) % size, (me + 1) % size
-    hops = [
-        Hop(sender, None if sender == me else left, [] if sender == right else [right])
-        for step in range(size)
-        if (sender := (me - step) % size) in payloads
-    ]
-    return relay(call, plan, payloads, hops)
+    def _round_a_ring(self) -> Digests:
+        me, size = self.call.comm.group_rank, self.call.comm.size
+        left, right = (me - 1) % size, (me + 1) % size
+        hops = [
+            Hop(move, buffer, None if move.sender == me else left, [right] * (move.sender != right))
+            for move, buffer, _, _ in self.hops
+        ]
+        return self._between_hosts(sorted(hops, key=lambda hop: (me - hop.move.sender) % size))

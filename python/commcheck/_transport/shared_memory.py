@@ -1,27 +1,26 @@
-"""The part of a transfer that stays on this host."""
+"""Hops between the ranks of one host, copied and checksummed in one pass."""
 
-from commcheck._comm import Call
 from commcheck._native.host import Stream
-from commcheck._transport.plan import Digests, Payloads, Plan, size_of
+from commcheck._transport.interface import Digests, Transport
 
 
-def stream(
-    call: Call, plan: Plan, payloads: Payloads, writers: dict[int, int], readers: list[int]
-) -> Digests:
-    """Moves each sender's payload in `writers` from the local rank given for it.
+class SharedMemoryTransport(Transport):
+    """A hop has an origin or targets, never both."""
 
-    `readers` are the local ranks that read what this one writes.
-    """
-    comm = call.comm
-    host, member = comm.rounds.host, comm.local.index
-    if host is None or not writers:
-        return {}
-    lanes = [
-        (member(writer), payloads[sender], plan.chunk_bytes(size_of(payloads[sender])))
-        for sender, writer in writers.items()
-    ]
-    moving = Stream(
-        host, lanes, [member(group_rank) for group_rank in readers if group_rank != comm.group_rank]
-    )
-    call.move("moving data through shared memory", moving.pump)
-    return dict(zip(writers, moving.digests(), strict=True))
+    def run(self) -> Digests:
+        comm, plan = self.call.comm, self.plan
+        me, member, sliced = comm.group_rank, comm.local.index, plan.sliced
+        assert comm.rounds.host is not None
+        channels = [
+            (
+                member(me if origin is None else origin),
+                [member(target) for target in targets if target != me],
+                move.receivers.start + 1 if sliced else 0,
+                buffer.parts,
+                plan.chunk_size(move),
+            )
+            for move, buffer, origin, targets in self.hops
+        ]
+        stream = Stream(comm.rounds.host, channels)
+        self.call.move("moving data through shared memory", stream.pump)
+        return {hop.move: row for hop, row in zip(self.hops, stream.digests(), strict=True)}

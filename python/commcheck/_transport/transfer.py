@@ -1,31 +1,77 @@
-"""Moves payloads whose sizes all ranks have agreed on, and confirms them."""
+"""One transfer: allocate, meet, move by the transport that suits, confirm."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 from commcheck import _torch
-from commcheck._comm import MAX_PAYLOAD, Call
+from commcheck._comm import EVERYBODY, MAX_PAYLOAD, NOBODY, Call
 from commcheck._transport.confirmation import confirm
-from commcheck._transport.plan import Pattern, Payloads, Plan, size_of
-from commcheck._transport.routing import move_on_hosts
+from commcheck._transport.interface import Hop, Meet, Transport
+from commcheck._transport.plan import CollectiveName, Plan
+from commcheck._transport.routing import HostTransport
+
+# The Buffer that this rank's moves are slices of, and by sender, those that it receives in.
+Buffers: TypeAlias = tuple[Any, Mapping[int, Any]]
 
 
-def record_room(call: Call, pattern: Pattern) -> int:
-    """The most bytes that ride in a sender's record and so need no transfer."""
-    return MAX_PAYLOAD if pattern is Pattern.BROADCAST else call.comm.share
+def record_room(call: Call, collective: CollectiveName) -> int:
+    """The most bytes that ride in a sender's record, and so need no transport."""
+    return MAX_PAYLOAD if collective == "broadcast" else call.comm.share
 
 
-def transfer(call: Call, plan: Plan, payloads: Payloads) -> None:
-    comm = call.comm
-    if comm.size == 1:
-        return
-    payloads = {
-        sender: parts
-        for sender, parts in payloads.items()
-        if plan.readers(sender) and size_of(parts)
-    }
-    hint = ""
-    if len(comm.hosts) > 1 and "cpu" not in _torch.backend_names(comm.live_group()):
-        from commcheck._transport.gpu import COLLECTIVE_HINT, move_staged
+def transfer(
+    call: Call, plan: Plan, allocate: Callable[[], Buffers], meet: Meet, gpu: Any = None
+) -> None:
+    """Carries out `plan` on buffers in host memory, or on `gpu`.
 
-        digests, hint = move_staged(call, plan, payloads), COLLECTIVE_HINT
+    `allocate` runs before the round `meet`, so that a rank without the memory fails before any
+    other sends. On a GPU it runs on another thread, after the work that the stream holds.
+    """
+    transport: Transport
+    if gpu is not None:
+        from commcheck._transport.gpu import prepare_cuda, run_alone
+
+        if call.comm.size == 1:
+            return run_alone(call, gpu, allocate, meet)
+        transport = prepare_cuda(call, plan, gpu, lambda: _hops(call, plan, allocate()), meet)
+    elif plan.longest <= record_room(call, plan.collective) and not plan.sliced:
+        return _send_in_records(call, plan, allocate(), meet)
     else:
-        digests = move_on_hosts(call, plan, payloads) if payloads else {}
-    confirm(call, plan, payloads, digests, hint)
+        hops = _hops(call, plan, allocate())
+        meet(b"", NOBODY)
+        transport = _host_transport(call, plan, hops)
+    confirm(call, plan, transport.run(), transport.hint)
+
+
+def _hops(call: Call, plan: Plan, buffers: Buffers) -> list[Hop]:
+    me, (source, destinations) = call.comm.group_rank, buffers
+    return [
+        Hop(move, source.part(move.slice.start, move.slice.stop), None, move.receivers)
+        if move.sender == me
+        else Hop(move, destinations[move.sender], move.sender, ())
+        for move in plan.moves
+    ]
+
+
+def _send_in_records(call: Call, plan: Plan, buffers: Buffers, meet: Meet) -> None:
+    """Records have their own checksum, so the one round is enough."""
+    me, (source, destinations) = call.comm.group_rank, buffers
+    own = b""
+    for move in plan.moves:
+        if move.sender == me:
+            own = source.tobytes()
+    only = plan.root if plan.collective == "broadcast" else None
+    payloads = meet(own, EVERYBODY if only is None else only)
+    for move in plan.moves:
+        if move.sender != me:
+            destinations[move.sender].fill(payloads[move.sender if only is None else 0])
+
+
+def _host_transport(call: Call, plan: Plan, hops: list[Hop]) -> Transport:
+    """A group knows its hosts only after its first round."""
+    comm = call.comm
+    if len(comm.hosts) > 1 and "cpu" not in _torch.backend_names(comm.live_group()):
+        from commcheck._transport.gpu import prepare_staged
+
+        return prepare_staged(call, plan, hops)
+    return HostTransport(call, plan, hops)

@@ -6,7 +6,7 @@ others stays intact, so the same ranks are hurt on every route.
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias
@@ -15,17 +15,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from commcheck._buffers import host as _arrays
 from commcheck._buffers.cuda import torch_arrays
-from commcheck._buffers.host import Bytes
+from commcheck._buffers.host import as_tensor
+from commcheck._buffers.host_buffer import Bytes, HostBuffer
 from commcheck._comm import Call, small_broadcast
 from commcheck._native import host
-from commcheck._transport import record_room
-from commcheck._transport.gpu.exchange import Exchange, Stretch
-from commcheck._transport.gpu.staging import move_staged
-from commcheck._transport.plan import Digests, Payloads, Plan, size_of
-from commcheck._transport.point_to_point import Hop, messages_of, run_hops
-from commcheck._transport.shared_memory import stream
+from commcheck._transport.gloo import GlooTransport, messages_of
+from commcheck._transport.gpu.pipeline import Load, Pipeline, Span
+from commcheck._transport.interface import Digests
+from commcheck._transport.plan import Move
+from commcheck._transport.shared_memory import SharedMemoryTransport
+from commcheck._transport.transfer import record_room
 
 # Gets the sender's global rank and the next bytes of its payload, which it may change.
 Damage: TypeAlias = Callable[[int, memoryview], None]
@@ -39,9 +39,7 @@ def damaged_transports(damage: Damage | None) -> Iterator[None]:
     """
     wrappers: dict[Any, Any] = {record_room: lambda *_: 0, small_broadcast: lambda *_: None}
     if damage is not None:
-        on_host, on_gpu = _HostTransports(damage), _GpuTransport(damage)
-        wrappers |= {stream: on_host.stream, run_hops: on_host.run_hops}
-        wrappers |= {move_staged: on_gpu.move_staged, Exchange: on_gpu.exchange_type()}
+        wrappers |= {wrapper.__base__: wrapper for wrapper in _wrappers(damage)}
     with ExitStack() as undo:
         for real, wrapper in wrappers.items():
             _rebind(real.__name__, real, wrapper)
@@ -50,63 +48,71 @@ def damaged_transports(damage: Damage | None) -> Iterator[None]:
 
 
 def _rebind(name: str, old: object, new: object) -> None:
-    """In each of commcheck's modules that has imported `old`, apart from this one."""
+    """In each of commcheck's private modules that has imported `old`."""
     for path, module in list(sys.modules.items()):
         if path.startswith("commcheck._") and module and vars(module).get(name) is old:
             setattr(module, name, new)
 
 
-class _HostTransports:
-    """Shared memory, and send and receive. CUDA arrays on Gloo pass through both too."""
+def _wrappers(damage: Damage) -> list[type]:
+    """The staged transports are built on these three, so they are covered too."""
+    intact: WeakKeyDictionary[Call, dict[Move, HostBuffer]] = WeakKeyDictionary()
 
-    def __init__(self, damage: Damage) -> None:
-        self._damage = damage
-        self._intact: WeakKeyDictionary[Call, Payloads] = WeakKeyDictionary()
+    class DamagedGloo(GlooTransport):
+        def _exchange(self, backend: Any) -> Digests:
+            copies, arrivals = intact.setdefault(self.call, {}), {}
+            for move, buffer, origin, _ in self.hops:
+                if origin is not None:
+                    copy = copies[move] = HostBuffer(*map(np.empty_like, buffer.parts))
+                    sender = self.call.comm.ranks[move.sender]
+                    for (data, tensor), (spare, _) in zip(
+                        messages_of(buffer), messages_of(copy), strict=True
+                    ):
+                        arrivals[tensor.data_ptr()] = _Arrival(sender, spare, data)
+            return super()._exchange(_DamagedBackend(backend, arrivals, damage))
 
-    def run_hops(
-        self, call: Call, backend: Any, plan: Plan, payloads: Payloads, hops: Sequence[Hop]
-    ) -> Digests:
-        senders = [hop.sender for hop in hops if hop.origin is not None]
-        intact = self._intact[call] = {s: list(map(np.empty_like, payloads[s])) for s in senders}
-        arrivals = {
-            tensor.data_ptr(): _Arrival(call.comm.ranks[sender], copy, data)
-            for sender in senders
-            for (data, tensor), (copy, _) in zip(
-                messages_of(payloads[sender]), messages_of(intact[sender]), strict=True
-            )
-        }
-        return run_hops(call, _Backend(backend, arrivals, self._damage), plan, payloads, hops)
+    class DamagedSharedMemory(SharedMemoryTransport):
+        def run(self) -> Digests:
+            passed_on = intact.pop(self.call, {})
+            self.hops = [
+                hop._replace(buffer=passed_on.get(hop.move, hop.buffer)) if hop.targets else hop
+                for hop in self.hops
+            ]
+            digests = super().run()
+            # All readers share the writer's ring, so one reader's damage needs a ring of its own.
+            for move, buffer, origin, _ in self.hops:
+                if origin is not None:
+                    damaged = [part.copy() for part in buffer.parts]
+                    for part in damaged:
+                        damage(self.call.comm.ranks[move.sender], part.data)
+                    if not all(map(np.array_equal, damaged, buffer.parts)):
+                        digests[move] = _stream_to_self(damaged, buffer, self.plan.chunk_size(move))
+            return digests
 
-    def stream(
-        self,
-        call: Call,
-        plan: Plan,
-        payloads: Payloads,
-        writers: dict[int, int],
-        readers: list[int],
-    ) -> Digests:
-        comm = call.comm
-        passed_on = {s: parts for s, parts in self._intact.pop(call, {}).items() if s in writers}
-        digests = stream(call, plan, {**payloads, **passed_on}, writers, readers)
-        # All readers share the writer's ring, so one reader's damage needs a ring of its own.
-        for sender in [sender for sender in digests if writers[sender] != comm.group_rank]:
-            parts = payloads[sender]
-            damaged = [part.copy() for part in parts]
-            for part in damaged:
-                self._damage(comm.ranks[sender], part.data)
-            if not all(map(np.array_equal, damaged, parts)):
-                digests[sender] = _stream_to_self(damaged, parts, plan.chunk_bytes(size_of(parts)))
-        return digests
+    class DamagedPipeline(Pipeline):
+        def run(self, load: Load) -> Iterator[Span]:
+            for span in super().run(load):
+                start, stop, rows = span
+                for move in self._plan.moves:
+                    if move.sender != self._me and start < move.size:
+                        arrived = rows[move] if move in rows else self._direct[move][start:stop]
+                        data = np.empty(len(arrived), np.uint8)
+                        torch_arrays.copy_to_host(arrived, data)
+                        damage(self._worker.call.comm.ranks[move.sender], data.data)
+                        torch_arrays.copy_from_host(arrived, data)
+                yield span
+
+    return [DamagedGloo, DamagedSharedMemory, DamagedPipeline]
 
 
-def _stream_to_self(source: list[Bytes], destination: list[Bytes], chunk_bytes: int) -> list[int]:
+def _stream_to_self(source: list[Bytes], destination: HostBuffer, chunk_size: int) -> list[int]:
     """Returns the reader's digests."""
     name = f"/commcheck-{os.urandom(8).hex()}"
     segments = [host.Segment(name, 2, seat, 0) for seat in (0, 1)]
     segments[0].unlink()
     writing, reading = (host.SegmentRounds(segment, [0, 1]) for segment in segments)
-    writer = host.Stream(writing, [(0, source, chunk_bytes)], [1])
-    reader = host.Stream(reading, [(0, destination, chunk_bytes)], [])
+    writer = host.Stream(writing, [(0, [1], 0, source, chunk_size)])
+    reader = host.Stream(reading, [(0, [], 0, destination.parts, chunk_size)])
     while not reader.pump(0):
         writer.pump(0)
     return reader.digests()[0]
@@ -118,7 +124,7 @@ class _Arrival(NamedTuple):
     destination: Bytes
 
 
-class _Receive(NamedTuple):
+class _DamagedReceive(NamedTuple):
     work: Any
     arrival: _Arrival
     damage: Damage
@@ -130,55 +136,17 @@ class _Receive(NamedTuple):
         self.damage(sender, destination.data)
 
 
-class _Backend(NamedTuple):
+class _DamagedBackend(NamedTuple):
     real: Any
     arrivals: Mapping[int, _Arrival]  # by the destination's address
     damage: Damage
 
-    def recv(self, tensors: list[torch.Tensor], origin: int, tag: int) -> _Receive:
+    def recv(self, tensors: list[torch.Tensor], origin: int, tag: int) -> _DamagedReceive:
         arrival = self.arrivals[tensors[0].data_ptr()]
-        work = self.real.recv([_arrays.as_tensor(arrival.intact)], origin, tag)
-        return _Receive(work, arrival, self.damage)
+        work = self.real.recv([as_tensor(arrival.intact)], origin, tag)
+        return _DamagedReceive(work, arrival, self.damage)
 
     def send(self, tensors: list[torch.Tensor], target: int, tag: int) -> Any:
         if arrival := self.arrivals.get(tensors[0].data_ptr()):
-            tensors = [_arrays.as_tensor(arrival.intact)]
+            tensors = [as_tensor(arrival.intact)]
         return self.real.send(tensors, target, tag)
-
-
-class _GpuTransport:
-    """A GPU backend's collectives. The damage is done in device memory."""
-
-    def __init__(self, damage: Damage) -> None:
-        self._damage = damage
-        # An exchange does not know where a payload in host memory ends and its padding begins.
-        self._staged: WeakKeyDictionary[Call, dict[int, int]] = WeakKeyDictionary()
-
-    def move_staged(self, call: Call, plan: Plan, payloads: Payloads) -> Digests:
-        self._staged[call] = {sender: size_of(parts) for sender, parts in payloads.items()}
-        return move_staged(call, plan, payloads)
-
-    def exchange_type(self) -> type[Exchange]:
-        damage, staged = self._damage, self._staged
-
-        class DamagedExchange(Exchange):
-            def run(self, *arguments: Any) -> Iterator[Stretch]:
-                call = self._lane.call
-                sizes = staged.pop(call, self._sizes)
-                for stretch in super().run(*arguments):
-                    start, stop, rows = stretch
-                    for sender, size in sizes.items():
-                        if sender != self._me and start < size:
-                            row = rows[sender] if sender in rows else self._direct[sender][start:]
-                            arrived = row[: min(stop, size) - start]
-                            _damage_on_gpu(damage, call.comm.ranks[sender], arrived)
-                    yield stretch
-
-        return DamagedExchange
-
-
-def _damage_on_gpu(damage: Damage, sender: int, arrived: torch.Tensor) -> None:
-    data = np.empty(len(arrived), np.uint8)
-    torch_arrays.copy_to_host(arrived, data)
-    damage(sender, data.data)
-    torch_arrays.copy_from_host(arrived, data)

@@ -1,9 +1,9 @@
 import torch
 
-from commcheck._transport.gpu import over_nccl, staging
+from commcheck._transport.gpu import nccl, staging
 from settings import Setting
 
-STRETCH = 64 << 10
+SPAN = 64 << 10
 ALONE = Setting("alone", 1, 1, "nccl", "cuda")
 
 
@@ -17,7 +17,7 @@ def hang(setting):
     keep_busy(600 if setting.stand_in else 10)
 
 
-def shorten_stretches():
+def shorten_spans():
     """So that a few hundred KiB take every path that gigabytes do."""
-    over_nccl._LAST_BYTES = staging._STAGED_BYTES = STRETCH
-    over_nccl._LONGER = 2
+    nccl._LAST_BYTES = staging._STAGED_BYTES = SPAN
+    nccl._LONGER = 2

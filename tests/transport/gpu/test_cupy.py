@@ -15,7 +15,7 @@ from commcheck import (
 )
 from commcheck.testing import FlippedBit
 from settings import CUDA_OVER_GLOO, NCCL, NCCL_PAIR, on, with_stand_ins
-from transport.gpu.helpers import ALONE, STRETCH, shorten_stretches
+from transport.gpu.helpers import ALONE, SPAN, shorten_spans
 
 EITHER_BACKEND = (NCCL_PAIR, *with_stand_ins(NCCL, CUDA_OVER_GLOO))
 
@@ -26,13 +26,13 @@ def load_cupy():
     return cupy
 
 
-def values_of(sender, rows=STRETCH // 2):
+def values_of(sender, rows=SPAN // 2):
     return np.arange(2 * rows, dtype=np.int32).reshape(rows, 2) + sender
 
 
 @on(*EITHER_BACKEND)
 def test_cupy_arrays_on_each_kind_of_stream(rank, setting):
-    shorten_stretches()
+    shorten_spans()
     cupy, ranks = load_cupy(), range(setting.size)
     for stream in cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.ptds:
         stream.use()

@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from commcheck import CorruptionError, MissingRankError, RankError, safe_all_gather, safe_broadcast
 from settings import CPU_OVER_NCCL, NCCL_PAIR, on, with_stand_ins
-from transport.gpu.helpers import STRETCH, shorten_stretches
+from transport.gpu.helpers import SPAN, shorten_spans
 from transport.gpu.stand_in import nccl
 
 PAIR = NCCL_PAIR.without_gpu()
 
 
 def warmed_up(rank, setting):
-    mine = torch.full((STRETCH,), float(rank), device=setting.device)
+    mine = torch.full((SPAN,), float(rank), device=setting.device)
     safe_all_gather(mine)
     return mine
 
@@ -88,7 +88,7 @@ def test_no_memory_for_torchs_own_buffer_strands_no_rank(rank, setting):
 
 @on(PAIR)
 def test_a_launch_that_blocks_is_abandoned_and_launches_no_more(rank, setting):
-    shorten_stretches()
+    shorten_spans()
     mine, backend, released = warmed_up(rank, setting), nccl.backend_of(), threading.Event()
     launched = len(backend.launches)
     if rank == 0:

@@ -23,16 +23,16 @@ from commcheck import (
     safe_broadcast,
     safe_gather,
 )
-from commcheck._base import log as _log
+from commcheck._base.log import logger
 from commcheck._torch import cuda
 from settings import CPU_OVER_NCCL, CUDA_OVER_GLOO, NCCL, NCCL_PAIR, Setting, on, with_stand_ins
-from transport.gpu.helpers import ALONE, STRETCH, hang, keep_busy, shorten_stretches
+from transport.gpu.helpers import ALONE, SPAN, hang, keep_busy, shorten_spans
 
 EITHER_BACKEND = (NCCL_PAIR, *with_stand_ins(NCCL, CUDA_OVER_GLOO))
 PAIR = with_stand_ins(NCCL_PAIR)
 
 
-def filled(value, count=3 * STRETCH):
+def filled(value, count=3 * SPAN):
     return torch.full((count,), value, dtype=torch.uint8, device="cuda")
 
 
@@ -44,7 +44,7 @@ def gpu_code_forbidden():
 
 @on(*EITHER_BACKEND)
 def test_a_call_follows_the_current_stream_and_leaves_nothing_queued(rank, setting):
-    shorten_stretches()
+    shorten_spans()
     mine, produced = filled(99), filled(rank)
     safe_broadcast(filled(0))
     # Only the last rank is slow enough to cost the further round.
@@ -149,7 +149,7 @@ def test_barriers_and_small_data_touch_no_gpu(rank, setting):
         assert commcheck.safe_broadcast_str("x" * 4000 if rank == 0 else None) == "x" * 4000
         assert commcheck.safe_all_gather_object({"rank": rank})[1] == {"rank": 1}
         assert safe_all_gather(torch.full((9,), rank))[1].tolist() == [1] * 9
-        with pytest.raises(RankError, match=r"_transfer\.gpu"):
+        with pytest.raises(RankError, match=r"_transport\.gpu"):
             safe_broadcast(torch.ones(100_000))
 
 
@@ -162,7 +162,7 @@ def test_cpu_data_avoids_the_gpu_when_the_group_has_gloo_too(rank, setting):
 
 @on(*EITHER_BACKEND)
 def test_work_stays_on_the_arrays_own_gpu(rank, setting):
-    shorten_stretches()
+    shorten_spans()
     own, mine = torch.cuda.current_device(), filled(rank)
     outcome = []
     # A new thread's current device is GPU 0.
@@ -177,10 +177,10 @@ def test_work_stays_on_the_arrays_own_gpu(rank, setting):
 
 @on(*with_stand_ins(NCCL, CUDA_OVER_GLOO))
 def test_a_rank_without_the_cuda_module_warns_once_and_agrees_with_the_others(rank, setting):
-    shorten_stretches()
+    shorten_spans()
     if rank == 1:
         sys.modules["commcheck._native_cuda"] = None
-    _log.logger.addHandler(log := BufferingHandler(100))
+    logger.addHandler(log := BufferingHandler(100))
     gathered = safe_all_gather(filled(rank, 100_001 * (rank + 1)), ragged=True)
     assert safe_broadcast(filled(rank), 1).unique().tolist() == [1]
     assert [t.unique().tolist() for t in gathered] == [[r] for r in range(setting.size)]

@@ -1,17 +1,18 @@
-"""Checksums of CUDA torch tensors and CuPy arrays. Importing this touches no GPU."""
+"""CUDA tensors and CuPy arrays, and their checksums. Importing this touches no GPU."""
 
 from commcheck._buffers.cuda.digests import MIN_CHUNK_SIZE, checksum, launch_digests
 from commcheck._buffers.cuda.pending import GpuStuckError, PendingDigests, wait_for_gpu
-from commcheck._buffers.cuda.views import DeviceBytes, Gpu, device_bytes, gpu_of
+from commcheck._buffers.cuda.views import CudaArray, CudaBuffer, Gpu, cuda_buffer, gpu_of
 
 __all__ = [
     "MIN_CHUNK_SIZE",
-    "DeviceBytes",
+    "CudaArray",
+    "CudaBuffer",
     "Gpu",
     "GpuStuckError",
     "PendingDigests",
     "checksum",
-    "device_bytes",
+    "cuda_buffer",
     "gpu_of",
     "launch_digests",
     "wait_for_gpu",

@@ -8,13 +8,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from commcheck._buffers.cuda.library import HostBytes
+from commcheck._buffers.host_buffer import Bytes
 
 _NOT_READY = 600  # cudaErrorNotReady
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # CUDA's handles of its two kinds of default stream
 
 # CuPy reuses pinned memory as soon as it is dropped, even if a copy into it is still queued.
-_downloads: list[tuple[Callable[[], bool], HostBytes]] = []
+_downloads: list[tuple[Callable[[], bool], Bytes]] = []
 _downloads_lock = threading.Lock()
 
 
@@ -108,11 +108,11 @@ def assign(array: Any, packed: Any) -> None:
     cupy.copyto(array, packed)
 
 
-def upload(data: HostBytes) -> Any:
+def upload(data: Bytes) -> Any:
     return cupy.asarray(data)
 
 
-def download(flat: Any) -> tuple[HostBytes, Callable[[], bool]]:
+def download(flat: Any) -> tuple[Bytes, Callable[[], bool]]:
     host = np.frombuffer(cupy.cuda.alloc_pinned_memory(flat.size), np.uint8, flat.size)
     flat.get(out=host, blocking=False)
     arrived = mark(flat.device.id)
@@ -121,11 +121,11 @@ def download(flat: Any) -> tuple[HostBytes, Callable[[], bool]]:
     return host, arrived
 
 
-def copy_to_host(flat: Any, out: HostBytes) -> None:
+def copy_to_host(flat: Any, out: Bytes) -> None:
     flat.get(out=out)
 
 
-def copy_from_host(flat: Any, data: HostBytes) -> None:
+def copy_from_host(flat: Any, data: Bytes) -> None:
     flat.set(data)
 
 

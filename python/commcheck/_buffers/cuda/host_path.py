@@ -2,21 +2,14 @@
 
 from collections.abc import Sequence
 
-from commcheck._buffers.cuda.library import HostBytes
-from commcheck._buffers.cuda.views import DeviceBytes, refuse_capture
-from commcheck._native import crc32c
+from commcheck._buffers.cuda.views import CudaBuffer, refuse_capture
+from commcheck._buffers.host_buffer import host_digests
 
 
-def host_digests(data: HostBytes, chunk_size: int) -> list[int]:
-    return [
-        crc32c.extend(data.data[at : at + chunk_size]) for at in range(0, len(data), chunk_size)
-    ]
-
-
-class HostJob:
+class HostLaunch:
     """Like the kernel, it sees the bytes as they are at this point of the stream."""
 
-    def __init__(self, buffers: Sequence[DeviceBytes], chunk_size: int) -> None:
+    def __init__(self, buffers: Sequence[CudaBuffer], chunk_size: int) -> None:
         self._chunk_size = chunk_size
         self._count = len(buffers)
         self._downloads = {}
@@ -31,6 +24,6 @@ class HostJob:
 
     def digests(self) -> list[list[int]]:
         found = {
-            i: host_digests(data, self._chunk_size) for i, (data, _) in self._downloads.items()
+            i: host_digests([data], self._chunk_size) for i, (data, _) in self._downloads.items()
         }
         return [found.get(index, []) for index in range(self._count)]

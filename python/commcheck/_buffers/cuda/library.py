@@ -4,10 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-HostBytes = NDArray[np.uint8]
+from commcheck._buffers.host_buffer import Bytes
 
 
 class ArrayLibrary(Protocol):
@@ -47,15 +44,15 @@ class ArrayLibrary(Protocol):
 
     def assign(self, array: Any, packed: Any) -> None: ...
 
-    def upload(self, data: HostBytes) -> Any: ...
+    def upload(self, data: Bytes) -> Any: ...
 
-    def download(self, flat: Any) -> tuple[HostBytes, Callable[[], bool]]:
+    def download(self, flat: Any) -> tuple[Bytes, Callable[[], bool]]:
         """Starts a copy to the host. Returns its destination and a way to ask if it is there."""
 
-    def copy_to_host(self, flat: Any, out: HostBytes) -> None:
+    def copy_to_host(self, flat: Any, out: Bytes) -> None:
         """Blocks until the stream has come this far."""
 
-    def copy_from_host(self, flat: Any, data: HostBytes) -> None:
+    def copy_from_host(self, flat: Any, data: Bytes) -> None:
         """May block. `data` must stay as it is until the stream has come this far."""
 
     def as_tensor(self, flat: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 
 _SPIN_SECONDS = 2e-3
 _LONGEST_NAP = 2e-3
@@ -14,13 +15,12 @@ class GpuStuckError(TimeoutError):
     """The deadline passed while Python was waiting for the GPU."""
 
 
-def wait_for_gpu(done: Callable[[], bool], device: int, deadline: float | None) -> None:
-    """Polls `done` until `deadline`, a value of _clock.now()."""
+def wait_for_gpu(done: Callable[[], bool], device: int, deadline: Deadline | None) -> None:
+    """Spins at first, since a sleep takes longer than a short kernel."""
     start = clock.now()
     while not done():
-        now = clock.now()
-        waited = now - start
-        if deadline is not None and now >= deadline:
+        waited = clock.now() - start
+        if deadline is not None and deadline.expired:
             raise GpuStuckError(
                 f"GPU {device} did not finish its queued work within {waited:.1f} s. The GPU is "
                 "stuck, not Python: a kernel or an NCCL call on the stream has not ended"
@@ -29,7 +29,9 @@ def wait_for_gpu(done: Callable[[], bool], device: int, deadline: float | None) 
             time.sleep(min(waited / 32, _LONGEST_NAP))
 
 
-class Job(Protocol):
+class DigestLaunch(Protocol):
+    """Checksums that have been queued, by the kernel or through the host."""
+
     def done(self) -> bool: ...
 
     def digests(self) -> list[list[int]]: ...
@@ -38,14 +40,14 @@ class Job(Protocol):
 class PendingDigests(NamedTuple):
     """Checksums that the device is working on. It is safe to drop this before they are done."""
 
-    job: Job
+    launch: DigestLaunch
     device: int
     buffers: object  # Keeps their memory alive.
 
     def done(self) -> bool:
-        return self.job.done()
+        return self.launch.done()
 
-    def wait(self, deadline: float | None = None) -> list[list[int]]:
+    def wait(self, deadline: Deadline | None = None) -> list[list[int]]:
         """For each buffer, the CRC32C of each of its chunks. An empty buffer has no chunks."""
-        wait_for_gpu(self.job.done, self.device, deadline)
-        return self.job.digests()
+        wait_for_gpu(self.launch.done, self.device, deadline)
+        return self.launch.digests()

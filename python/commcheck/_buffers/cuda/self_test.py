@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from importlib import import_module
 
 import numpy as np
 
 from commcheck._base import log
-from commcheck._buffers.cuda.host_path import host_digests
+from commcheck._base.deadline import Deadline
+from commcheck._base.threads import Future
 from commcheck._buffers.cuda.library import ArrayLibrary
-from commcheck._buffers.cuda.pending import Job, wait_for_gpu
+from commcheck._buffers.cuda.pending import DigestLaunch, wait_for_gpu
+from commcheck._buffers.host_buffer import host_digests
 
-Kernel = Callable[[int, int, Sequence[tuple[int, int]], int], Job]
+Kernel = Callable[[int, int, Sequence[tuple[int, int]], int], DigestLaunch]
 
 _SAMPLE_SIZE = 1 << 20
 # (offset, size): short, misaligned at either end, and several chunks with a partial last one.
@@ -21,19 +22,19 @@ _RANGES = [(0, 1), (3, 9), (0, 0), (16, 4096), (129, 70_001), (0, _SAMPLE_SIZE)]
 _LAUNCHES = [(_RANGES, 1 << 16), (_RANGES, 1 << 62), ([(5, _SAMPLE_SIZE - 7)] * 130, 1 << 18)]
 
 _lock = threading.Lock()
-_tests: dict[int, Future[None]] = {}
+_tests: dict[int, Future[str]] = {}
 _trusted: dict[int, Kernel | None] = {}
 _warned: set[str] = set()
 
 
-def trusted_kernel(library: ArrayLibrary, device: int, deadline: float | None) -> Kernel | None:
+def trusted_kernel(library: ArrayLibrary, device: int, deadline: Deadline | None) -> Kernel | None:
     """The kernel if it is built and gives right answers on this device; else None and a warning."""
     if device not in _trusted:
         _trusted[device] = _decide(library, device, deadline)
     return _trusted[device]
 
 
-def _decide(library: ArrayLibrary, device: int, deadline: float | None) -> Kernel | None:
+def _decide(library: ArrayLibrary, device: int, deadline: Deadline | None) -> Kernel | None:
     try:
         kernel: Kernel = import_module("commcheck._native_cuda").Launch
     except ImportError as error:
@@ -46,10 +47,11 @@ def _decide(library: ArrayLibrary, device: int, deadline: float | None) -> Kerne
 
     with _lock:
         if device not in _tests:
-            _tests[device] = _in_background(lambda: _self_test(kernel, library, device))
+            # Loading a kernel and allocating can block behind a hung kernel.
+            _tests[device] = Future(lambda: _failure_of(kernel, library, device))
     test = _tests[device]
-    wait_for_gpu(test.done, device, deadline)
-    if failure := test.exception():
+    wait_for_gpu(lambda: test.wait(0), device, deadline)
+    if failure := test.result():
         _warn_once(
             f"its kernel failed the self-test on GPU {device} ({failure}). For the fast path, "
             "build commcheck with a CUDA toolkit that supports this GPU and its driver"
@@ -58,20 +60,12 @@ def _decide(library: ArrayLibrary, device: int, deadline: float | None) -> Kerne
     return kernel
 
 
-def _in_background(work: Callable[[], None]) -> Future[None]:
-    """Loading a kernel and allocating can block behind a hung kernel, so the caller must be free
-    to leave. An executor's thread would be joined at exit."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="commcheck-self-test", daemon=True).start()
-    return future
+def _failure_of(kernel: Kernel, library: ArrayLibrary, device: int) -> str:
+    try:
+        _self_test(kernel, library, device)
+    except Exception as error:
+        return str(error) or type(error).__name__
+    return ""
 
 
 def _self_test(kernel: Kernel, library: ArrayLibrary, device: int) -> None:
@@ -81,10 +75,10 @@ def _self_test(kernel: Kernel, library: ArrayLibrary, device: int) -> None:
         base = library.address(on_device)
         stream = library.handle(library.current_stream(on_device)[1])
         for ranges, chunk_size in _LAUNCHES:
-            job = kernel(device, stream, [(base + at, size) for at, size in ranges], chunk_size)
-            expected = [host_digests(sample[at : at + size], chunk_size) for at, size in ranges]
-            wait_for_gpu(job.done, device, None)
-            if job.digests() != expected:
+            launch = kernel(device, stream, [(base + at, size) for at, size in ranges], chunk_size)
+            expected = [host_digests([sample[at : at + size]], chunk_size) for at, size in ranges]
+            wait_for_gpu(launch.done, device, None)
+            if launch.digests() != expected:
                 raise RuntimeError("its checksums differ from the CPU's")
 
 

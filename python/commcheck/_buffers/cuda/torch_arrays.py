@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from commcheck._buffers import host as _arrays
-from commcheck._buffers.cuda.library import HostBytes
+from commcheck._buffers import host
+from commcheck._buffers.host_buffer import Bytes
 from commcheck._torch import cuda
 
 
@@ -63,7 +63,7 @@ def strides(array: torch.Tensor) -> tuple[int, ...]:
 
 def packed(array: torch.Tensor) -> torch.Tensor:
     # Reading beyond the storage could kill the CUDA context, and the job with it.
-    _arrays.require_dense(array)
+    host.require_dense(array)
     if array.numel() and not array.data_ptr():
         raise TypeError(f"this {type(array).__name__} has no memory of its own")
     if array.is_contiguous() and not array.is_conj() and not array.is_neg():
@@ -85,21 +85,21 @@ def assign(array: torch.Tensor, packed: torch.Tensor) -> None:
         array.detach().copy_(packed)
 
 
-def upload(data: HostBytes) -> torch.Tensor:
+def upload(data: Bytes) -> torch.Tensor:
     return torch.from_numpy(data).cuda()
 
 
-def download(flat: torch.Tensor) -> tuple[HostBytes, Callable[[], bool]]:
-    host = flat.to("cpu", non_blocking=True)  # Lands in pinned memory.
-    return host.numpy(), mark(flat.get_device())
+def download(flat: torch.Tensor) -> tuple[Bytes, Callable[[], bool]]:
+    pinned = flat.to("cpu", non_blocking=True)
+    return pinned.numpy(), mark(flat.get_device())
 
 
-def copy_to_host(flat: torch.Tensor, out: HostBytes) -> None:
-    _arrays.as_tensor(out).copy_(flat)
+def copy_to_host(flat: torch.Tensor, out: Bytes) -> None:
+    host.as_tensor(out).copy_(flat)
 
 
-def copy_from_host(flat: torch.Tensor, data: HostBytes) -> None:
-    assign(flat, _arrays.as_tensor(data))
+def copy_from_host(flat: torch.Tensor, data: Bytes) -> None:
+    assign(flat, host.as_tensor(data))
 
 
 def as_tensor(flat: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A CUDA array as plain bytes, on its own device and its library's current stream."""
+"""The `Array` and `Buffer` of CUDA arrays, on their own device and the current stream."""
 
 from contextlib import AbstractContextManager
 from functools import cache
@@ -16,13 +16,13 @@ class Gpu(NamedTuple):
     device: int
     stream: Any  # a torch or CuPy stream
 
-    def bytes_of(self, array: Any) -> "DeviceBytes":
+    def bytes_of(self, array: Any) -> "CudaBuffer":
         """Views an array of this GPU. Queues a copy on the current stream if it is strided."""
         packed = self.library.packed(array)
-        return DeviceBytes(self.library, array, packed, self.device, self.stream, 0, packed.nbytes)
+        return CudaBuffer(self.library, array, packed, self.device, self.stream, 0, packed.nbytes)
 
 
-class DeviceBytes(NamedTuple):
+class CudaBuffer(NamedTuple):
     """A range of an array's values in row-major order. All work on it goes to `stream`."""
 
     library: ArrayLibrary
@@ -50,16 +50,47 @@ class DeviceBytes(NamedTuple):
         whole = self.library.as_bytes(self.packed)
         return whole if self.size == whole.nbytes else whole[self.offset : self.offset + self.size]
 
-    def part(self, start: int, stop: int) -> "DeviceBytes":
+    def part(self, start: int, stop: int) -> "CudaBuffer":
         """The bytes [start:stop], clipped like a slice."""
         span = range(self.offset, self.offset + self.size)[start:stop]
         return self._replace(offset=span.start, size=len(span))
+
+    def copy_from(self, source: "CudaBuffer") -> None:
+        if self.size:
+            self.library.assign(self.flat(), source.flat())
 
     def write_back(self) -> None:
         """Makes what was written to the bytes appear in the array."""
         if self.packed is not self.array:
             with self.on_stream():
                 self.library.assign(self.array, self.packed)
+
+
+class CudaArray:
+    """Creating it queues nothing. Its methods need the stream of `gpu` to be current."""
+
+    device_type: str | None = "cuda"
+
+    def __init__(self, array: Any) -> None:
+        self.original, self.gpu = array, gpu_of(array)
+        self.dtype = host.dtype_name(array.dtype)
+        self.shape: tuple[int, ...] = tuple(array.shape)
+        self.itemsize: int = array.itemsize
+
+    def read(self) -> CudaBuffer:
+        return self.gpu.bytes_of(self.original)
+
+    def open(self) -> CudaBuffer:
+        if self.original.nbytes:
+            host.refuse_overlap(self.shape, self.gpu.library.strides(self.original), self.itemsize)
+        return self.read()
+
+    def commit(self, received: CudaBuffer) -> None:
+        """The transport has called `write_back`, which can block."""
+
+    def empty(self, shape: tuple[int, ...]) -> tuple[Any, CudaBuffer]:
+        result = self.gpu.library.empty(self.original, shape)
+        return result, self.gpu.bytes_of(result)
 
 
 def library_of(array: Any) -> ArrayLibrary:
@@ -76,7 +107,7 @@ def gpu_of(array: Any) -> Gpu:
     return Gpu(library, device, stream)
 
 
-def device_bytes(array: Any) -> DeviceBytes:
+def cuda_buffer(array: Any) -> CudaBuffer:
     """Views a CUDA tensor or CuPy array. Queues a copy on the device if it is not contiguous."""
     return gpu_of(array).bytes_of(array)
 

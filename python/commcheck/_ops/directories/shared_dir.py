@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._base.errors import SharedDirError
 from commcheck._base.text import clip, message, name_ranks, name_some, ranks_by_value, table
+from commcheck._base.threads import Future
 from commcheck._base.timings import timings
-from commcheck._comm import EVERYBODY, Call, Future
+from commcheck._comm import EVERYBODY, Call
 from commcheck._ops.directories import file_systems
 from commcheck._ops.objects import broadcast_object, gather_objects
 
@@ -38,13 +39,13 @@ def work_together(call: Call, step: str, work: Callable[[], object], busy: bool)
 
     Returns for each rank whether it was in the way. `work` fails by returning something.
     """
-    job = Future(work) if busy else None
+    future = Future(work) if busy else None
     # Early enough for the rounds that explain the failure. A lone rank has no default time-out.
     margin = min(2.0, call.timeout / 4) if call.timeout else -math.inf
     grace = _PAUSES_AFTER_A_FAILURE
     while True:
-        if job is None or job.wait(min(_PAUSE, max(call.remaining - margin, 0.02))):
-            state = _FAILED if job and job.result() else _DONE
+        if future is None or future.wait(min(_PAUSE, max(call.remaining - margin, 0.02))):
+            state = _FAILED if future and future.result() else _DONE
         else:
             state = _BUSY
         late = call.remaining <= margin
@@ -95,7 +96,7 @@ class _Proof:
 
     def _await(self, paths: dict[int, Path], problem: str) -> bool:
         """Whether all of `paths` appear. A rank whose path does not has the `problem`."""
-        give_up = clock.now() + timings.file_system_delay
+        deadline = Deadline(timings.file_system_delay)
         kind, looks = "", 0
         while paths := {rank: path for rank, path in paths.items() if not path.exists()}:
             sample = next(iter(paths.values()))
@@ -103,7 +104,7 @@ class _Proof:
             local = file_systems.is_local(kind)
             cause = f"is on a local file system, {kind}" if local else f"is on {kind}"
             self._problems = dict.fromkeys(paths, f"{problem}; {self._path.parent} {cause}")
-            if local or clock.now() > give_up or self._over.wait(_PAUSE if looks else 0):
+            if local or deadline.expired or self._over.wait(_PAUSE if looks else 0):
                 return False
             file_systems.refresh(sample)
             looks += 1

@@ -13,8 +13,9 @@ from commcheck._base import log
 from commcheck._base.errors import CommCheckError
 from commcheck._base.settings import Timeout
 from commcheck._base.text import name_exception
+from commcheck._base.threads import Future
 from commcheck._base.timings import timings
-from commcheck._comm import Call, Future
+from commcheck._comm import Call
 from commcheck._ops.directories.shared_dir import prove_shared, work_together
 from commcheck._torch.dynamo import untraced
 from commcheck._transport import broadcast_message
@@ -129,7 +130,7 @@ def _leave(leaving: Callable[[], Call], path: Path, failure: BaseException | Non
 
 
 def _as_posted(failure: BaseException) -> BaseException:
-    """A Call posts only an Exception. After Ctrl-C it says farewell instead, and does not wait."""
+    """A Call posts only an Exception. After Ctrl-C it leaves the group, and does not wait."""
     if isinstance(failure, Exception | KeyboardInterrupt):
         return failure
     return RuntimeError(name_exception(failure)).with_traceback(failure.__traceback__)

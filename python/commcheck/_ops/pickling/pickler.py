@@ -59,7 +59,7 @@ def load(message: Message, borrowed: bool = False) -> Any:
 def _pickle(obj: Any, buffers: list[memoryview], tensors: list[Any]) -> list[Any]:
     chunks: list[Any] = []
     file = SimpleNamespace(write=chunks.append)
-    pickler = _Pickler(file, 5, buffer_callback=functools.partial(_stays_in_band, buffers))
+    pickler = _TensorPickler(file, 5, buffer_callback=functools.partial(_stays_in_band, buffers))
     pickler.tensors = tensors
     pickler.dump(obj)
     return chunks
@@ -72,7 +72,7 @@ def _stays_in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bo
     return len(data) < LARGE
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     __slots__ = ("tensors",)
     tensors: list[Any]
 

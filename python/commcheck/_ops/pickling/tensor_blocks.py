@@ -123,7 +123,7 @@ def _blocks(run: list[_Span]) -> list[Block]:
     size, on_gpu = end - start, first.is_cuda
     if size < LARGE and not on_gpu:
         return [(ctypes.string_at(first.data_ptr() - (run[0][0] - start), size), False, views)]
-    data = host_array(bytes_of(first.untyped_storage(), start, end).cpu()).read()
+    (data,) = host_array(bytes_of(first.untyped_storage(), start, end).cpu()).read().parts
     return [(data.tobytes() if size < LARGE else PickleBuffer(data.data), on_gpu, views)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from commcheck._base.errors import MismatchError
-from commcheck._base.text import clip, message, name_ranks, table_of
+from commcheck._base.text import clip, name_ranks, table_of
 from commcheck._comm import Call
 from commcheck._ops.objects import broadcast_object, gather_objects
 from commcheck._ops.values.arrays import is_array
@@ -16,7 +16,7 @@ from commcheck._ops.values.digests import ROW, Digester, items_of, name_step
 from commcheck._ops.values.display import name_path, show_elements, show_scalar
 from commcheck._ops.values.node import Fields, Keyed, Node
 from commcheck._ops.values.scalars import SPELLINGS, hash_bytes
-from commcheck._protocol.mismatch import note_tie
+from commcheck._protocol.mismatch import differs_on, write_mismatch
 
 _WIDEST = 1024  # digests in one exchange, roughly
 _MISSING = Node("missing")
@@ -28,17 +28,16 @@ def first_difference(call: Call, digester: Digester, value: Any, odd: list[int])
     own = clip(search.descend(value), 300)
     texts, mores = zip(*gather_objects(call, None, (own, search.more)), strict=True)
     shown = dict(zip(ranks, texts, strict=True))
-    lines = table_of(shown) + note_tie(shown)
-    if others := [rank for rank, more in zip(ranks, mores, strict=True) if more]:
-        lines.append(f"  Other entries differ too, on {name_ranks(others)}.")
+    others = [rank for rank, more in zip(ranks, mores, strict=True) if more]
+    advice = [f"  Other entries differ too, on {name_ranks(others)}."] if others else []
     where = f", first at {clip(name_path(search.path), 300)}" if search.path else ""
-    headline = f"{call.title}: the value differs on {name_ranks(odd)}{where}"
-    return MismatchError(message(headline, lines), odd)
+    cause = differs_on(odd, "value") + where
+    return MismatchError(write_mismatch(call.title, cause, table_of(shown), shown, advice), odd)
 
 
 class _Search:
     def __init__(self, call: Call, digester: Digester, reference: int) -> None:
-        """`reference` is the place of a rank that is not at fault."""
+        """`reference` is the group rank of one that is not at fault."""
         self._call, self._digester, self._reference = call, digester, reference
         self.path = ""
         self.more = False  # whether this rank also differs off the path
@@ -101,12 +100,12 @@ class _Search:
 
     def _in_first_bucket(self, children: Keyed, buckets: int) -> Iterator[bool]:
         """Sorts the entries into buckets by key. For each, whether its bucket differs first."""
-        sums, places = np.zeros((buckets, ROW), "<u8"), []
+        sums, buckets_of = np.zeros((buckets, ROW), "<u8"), []
         for names, rows in self._digester.of_entries(children):
-            places.append(np.fromiter(map(zlib.crc32, map(str.encode, names)), "u4") % buckets)
-            np.add.at(sums, places[-1], rows)
+            buckets_of.append(np.fromiter(map(zlib.crc32, map(str.encode, names)), "u4") % buckets)
+            np.add.at(sums, buckets_of[-1], rows)
         first = self._first(dict(enumerate(map(bytes, sums))))
-        return itertools.chain.from_iterable((chunk == first).tolist() for chunk in places)
+        return itertools.chain.from_iterable((chunk == first).tolist() for chunk in buckets_of)
 
     def _first(self, own: Mapping[Any, Any]) -> Any:
         """The first key at which any rank differs from the reference."""

@@ -1,7 +1,5 @@
-"""Transfers that involve a GPU. docs/gpu.md describes them. CPU calls do not import this."""
+"""Transports that involve a GPU. CPU calls that need none do not import this."""
 
-from commcheck._transport.gpu.arrays import transfer_arrays
-from commcheck._transport.gpu.exchange import COLLECTIVE_HINT
-from commcheck._transport.gpu.staging import move_staged
+from commcheck._transport.gpu.prepare import prepare_cuda, prepare_staged, run_alone
 
-__all__ = ["COLLECTIVE_HINT", "move_staged", "transfer_arrays"]
+__all__ = ["prepare_cuda", "prepare_staged", "run_alone"]

@@ -1,37 +1,43 @@
-"""Digests of payloads in device memory, taken a stretch at a time."""
+"""Digests of CUDA buffers, taken a span at a time."""
 
 from collections import deque
 from collections.abc import Mapping
 
-from commcheck._buffers.cuda import DeviceBytes, PendingDigests, launch_digests
+from commcheck._buffers.cuda import CudaBuffer, PendingDigests, launch_digests
 from commcheck._native import crc32c
-from commcheck._transport.gpu.lane import Lane
-from commcheck._transport.plan import Digests, Plan
+from commcheck._transport.gpu.worker import GpuWorker
+from commcheck._transport.interface import Digests
+from commcheck._transport.plan import Move, Plan
 
 # Enough to keep the GPU busy. Each one holds a workspace, or on the host path pinned memory.
 _MOST_PENDING = 2
-_USUAL_WIDTH = 64 << 20
+_USUAL_SPAN = 64 << 20
 
 
-class Checksums:
-    """Runs in a job. Every stretch starts at a multiple of `unit`, a power of two."""
+class SpanChecksums:
+    """Runs on the worker. Every span starts at a multiple of `unit`, a power of two."""
 
     def __init__(
-        self, lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes], unit: int, behind: str
+        self,
+        worker: GpuWorker,
+        plan: Plan,
+        buffers: Mapping[Move, CudaBuffer],
+        unit: int,
+        behind: str,
     ) -> None:
-        self._lane, self._views, self._unit = lane, views, unit
+        self._worker, self._buffers, self._unit = worker, buffers, unit
         self._behind = behind  # what a checksum that does not end is waiting for
-        self._chunk_bytes = {sender: plan.chunk_bytes(view.size) for sender, view in views.items()}
-        self._pending: deque[list[tuple[int, dict[int, DeviceBytes], PendingDigests]]] = deque()
-        self._digests: Digests = {sender: [] for sender in views}
+        self._chunk_sizes = {move: plan.chunk_size(move) for move in buffers}
+        self._pending: deque[list[tuple[int, dict[Move, CudaBuffer], PendingDigests]]] = deque()
+        self._digests: Digests = {move: [] for move in buffers}
 
     def add(self, start: int, stop: int) -> None:
-        """Queues the next stretch on the stream."""
-        by_grain: dict[int, dict[int, DeviceBytes]] = {}
-        for sender, view in self._views.items():
-            if start < view.size:
-                grain = min(self._unit, self._chunk_bytes[sender])
-                by_grain.setdefault(grain, {})[sender] = view.part(start, stop)
+        """Queues the next span on the stream."""
+        by_grain: dict[int, dict[Move, CudaBuffer]] = {}
+        for move, buffer in self._buffers.items():
+            if start < buffer.size:
+                grain = min(self._unit, self._chunk_sizes[move])
+                by_grain.setdefault(grain, {})[move] = buffer.part(start, stop)
         self._pending.append(
             [
                 (start, parts, launch_digests(list(parts.values()), grain))
@@ -48,12 +54,12 @@ class Checksums:
 
     def _collect(self) -> None:
         for start, parts, pending in self._pending.popleft():
-            self._lane.wait(pending.done, self._behind)
-            for (sender, part), found in zip(parts.items(), pending.wait(), strict=True):
-                self._append(sender, start, part.size, found)
+            self._worker.wait(pending.done, self._behind)
+            for (move, part), found in zip(parts.items(), pending.wait(), strict=True):
+                self._append(move, start, part.size, found)
 
-    def _append(self, sender: int, start: int, size: int, found: list[int]) -> None:
-        row, chunk, unit = self._digests[sender], self._chunk_bytes[sender], self._unit
+    def _append(self, move: Move, start: int, size: int, found: list[int]) -> None:
+        row, chunk, unit = self._digests[move], self._chunk_sizes[move], self._unit
         if chunk <= unit:
             row += found
             return
@@ -64,9 +70,9 @@ class Checksums:
                 row.append(digest)
 
 
-def digests_of(lane: Lane, plan: Plan, views: Mapping[int, DeviceBytes]) -> Digests:
-    """In a job: the digests of payloads that are not in motion."""
-    checksums = Checksums(lane, plan, views, _USUAL_WIDTH, "a checksum")
-    for start in range(0, max((view.size for view in views.values()), default=0), _USUAL_WIDTH):
-        checksums.add(start, start + _USUAL_WIDTH)
+def cuda_digests(worker: GpuWorker, plan: Plan, buffers: Mapping[Move, CudaBuffer]) -> Digests:
+    """On the worker: the digests of buffers that are not in motion."""
+    checksums = SpanChecksums(worker, plan, buffers, _USUAL_SPAN, "a checksum")
+    for start in range(0, max((move.size for move in buffers), default=0), _USUAL_SPAN):
+        checksums.add(start, start + _USUAL_SPAN)
     return checksums.finish()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._buffers.cuda import gpu_of, wait_for_gpu
 from commcheck._comm import own_call
 
@@ -14,6 +14,6 @@ def await_values(array: Any) -> None:
     """Polls until the array's stream is empty. Raises GpuStuckError within the call's deadline."""
     library, device, stream = gpu_of(array)
     call = own_call()
-    deadline = None if call is None else clock.now() + _SHARE * call.remaining
+    deadline = None if call is None else Deadline(_SHARE * call.remaining)
     with library.on_stream(device, stream):
         wait_for_gpu(library.mark(device), device, deadline)

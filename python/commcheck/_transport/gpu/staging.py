@@ -1,82 +1,85 @@
-"""CPU data between hosts on a group that has only NCCL: it passes through each rank's GPU.
+"""Transports for buffers that the group's backend cannot read. They go through a copy that it can.
 
-The digests are taken in host memory, so they cover both copies, and the CUDA module is not needed.
+Digests are taken of the buffers themselves, so they cover the copies at both ends.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
-from commcheck import _torch
-from commcheck._buffers.cuda import Gpu, torch_arrays
-from commcheck._buffers.cuda.views import refuse_capture
-from commcheck._buffers.host import Bytes
-from commcheck._comm import EVERYBODY, Call
-from commcheck._transport.gpu.exchange import Exchange, spans_of
-from commcheck._transport.gpu.lane import Lane
-from commcheck._transport.gpu.own_gpu import own_gpu
-from commcheck._transport.plan import Digests, Payloads, Plan, size_of
-from commcheck._transport.point_to_point import digest
+from commcheck._buffers.cuda import torch_arrays
+from commcheck._buffers.host_buffer import Bytes, HostBuffer, host_digests
+from commcheck._transport.gpu.checksums import cuda_digests
+from commcheck._transport.gpu.pipeline import NCCL_HINT, Pipeline, even_spans
+from commcheck._transport.gpu.worker import GpuWorker
+from commcheck._transport.interface import Digests, Hop, Transport
+from commcheck._transport.plan import Move, Plan
+from commcheck._transport.routing import HostTransport
 
-# What one collective carries, of all senders together. A rank's GPU holds up to four times this.
+# What one collective carries, of all moves together. A rank's GPU holds up to four times this.
 _STAGED_BYTES = 16 << 20
 _ALIGNMENT = 512
 
 
-def move_staged(call: Call, plan: Plan, payloads: Payloads) -> Digests:
-    """Every rank takes part, also one that has nothing to send or receive."""
-    comm, me = call.comm, call.comm.group_rank
-    if "cuda" not in (backends := _torch.backend_names(comm.live_group())):
-        raise TypeError(f"between hosts, the group needs a CPU or CUDA backend, not {backends}")
-    device = own_gpu(comm.live_group())
-    gpu = Gpu(torch_arrays, device, torch.cuda.current_stream(device))
-    refuse_capture(torch_arrays, device, torch_arrays.handle(gpu.stream))
-    width = max(1, _STAGED_BYTES // len(plan.senders()) // _ALIGNMENT) * _ALIGNMENT
-    cut = partial(spans_of, width=width)
-    cursors = {sender: _Cursor(parts) for sender, parts in payloads.items()}
-    # Only a receiver knows how long the longest payload is before the round.
-    bound = max(map(size_of, payloads.values()), default=0) if plan.receives(me) else 2 * width
-    longest = 0
+class StagedOnHost(Transport):
+    """CUDA buffers on Gloo, whose send and receive take only host memory."""
 
-    def meet(note: bytes) -> Sequence[bytes]:
-        nonlocal longest
-        own = size_of(payloads.get(me, [])).to_bytes(7, "little")
-        notes = call.step("stage", note + own, EVERYBODY)
-        longest = max(int.from_bytes(each[1:], "little") for each in notes)
-        return [each[:1] for each in notes]
+    def __init__(self, worker: GpuWorker, plan: Plan, hops: Sequence[Hop]) -> None:
+        super().__init__(worker.call, plan, hops)
+        self._worker = worker
+        self._copies = {hop.move: np.empty(hop.move.size, np.uint8) for hop in hops}
+        self._incoming = {hop.move: hop.buffer for hop in hops if hop.origin is not None}
+        outgoing = {hop.move: hop.buffer for hop in hops if hop.origin is None}
+        self._digests = cuda_digests(worker, plan, outgoing)
+        for move, buffer in outgoing.items():
+            worker.gpu.library.copy_to_host(buffer.flat(), self._copies[move])
+        worker.drain("a copy")
 
-    def load(start: int, row: torch.Tensor) -> None:
-        for data, group_rank in cursors[me].pair_with(row) if me in cursors else ():
-            torch_arrays.copy_from_host(group_rank, data)
+    def run(self) -> Digests:
+        hops = [hop._replace(buffer=HostBuffer(self._copies[hop.move])) for hop in self.hops]
+        HostTransport(self.call, self.plan, hops).run()
+        return self._digests | (self._worker.run(self._upload) if self._incoming else {})
 
-    def move() -> Digests:
-        backend = _torch.backend(comm.live_group(), "cuda")
-        for _, _, rows in exchange.run(backend, longest, load):
-            lane.drain(exchange.name)  # A copy would wait too, but could not say what for.
-            for sender in rows.keys() & cursors.keys():
-                for data, group_rank in cursors[sender].pair_with(rows[sender]):
-                    torch_arrays.copy_to_host(group_rank, data)
-        return {s: digest(parts, plan.chunk_bytes(size_of(parts))) for s, parts in payloads.items()}
-
-    with Lane(call, gpu) as lane:
-        exchange = lane.prepare(lambda: Exchange(lane, plan, me, cut, bound, {}), meet)
-        return lane.run(move)
+    def _upload(self) -> Digests:
+        for move, buffer in self._incoming.items():
+            self._worker.gpu.library.copy_from_host(buffer.flat(), self._copies[move])
+            buffer.write_back()
+        return cuda_digests(self._worker, self.plan, self._incoming)
 
 
-class _Cursor:
-    """Goes through a payload's parts once, from end to end."""
+class StagedOnGpu(Transport):
+    """Host buffers between hosts on a group that has only NCCL. It needs no CUDA module."""
 
-    def __init__(self, parts: list[Bytes]) -> None:
-        self._rest = [part for part in reversed(parts) if len(part)]
+    hint = NCCL_HINT
 
-    def pair_with(self, row: torch.Tensor) -> Iterator[tuple[Bytes, torch.Tensor]]:
-        """The next bytes, as many as fill `row`, each piece with its place there."""
-        at, room = 0, len(row)
-        while self._rest and at < room:
-            part = self._rest.pop()
-            piece, tail = part[: room - at], part[room - at :]
-            if len(tail):
-                self._rest.append(tail)
-            yield piece, row[at : at + len(piece)]
-            at += len(piece)
+    def __init__(self, worker: GpuWorker, plan: Plan, hops: Sequence[Hop]) -> None:
+        super().__init__(worker.call, plan, hops)
+        self._worker = worker
+        self._buffers: dict[Move, HostBuffer] = {hop.move: hop.buffer for hop in hops}
+        length = max(1, _STAGED_BYTES // plan.width // _ALIGNMENT) * _ALIGNMENT
+        self._pipeline = Pipeline(worker, plan, partial(even_spans, length=length), {})
+
+    def run(self) -> Digests:
+        return self._worker.run(self._move)
+
+    def _move(self) -> Digests:
+        for start, _, rows in self._pipeline.run(self._load):
+            self._worker.drain(self._pipeline.name)  # A copy would wait too, but not say what for.
+            for move, row in rows.items():
+                for on_gpu, on_host in self._pairs(move, start, row):
+                    torch_arrays.copy_to_host(on_gpu, on_host)
+        return {m: host_digests(b.parts, self.plan.chunk_size(m)) for m, b in self._buffers.items()}
+
+    def _load(self, move: Move, start: int, row: torch.Tensor) -> None:
+        for on_gpu, on_host in self._pairs(move, start, row):
+            torch_arrays.copy_from_host(on_gpu, on_host)
+
+    def _pairs(
+        self, move: Move, start: int, row: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, Bytes]]:
+        """Each piece of `row`, with the piece of the buffer that it stands for."""
+        at = 0
+        for part in filter(len, self._buffers[move].part(start, start + len(row)).parts):
+            yield row[at : (at := at + len(part))], part

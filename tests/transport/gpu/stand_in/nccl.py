@@ -29,38 +29,51 @@ class Backend:
         self.aborted = False  # Kernels end at once, and leave their outputs as they are.
 
     def broadcast(self, tensors, options):
-        (tensor,) = tensors
         outputs = [] if options.rootRank == self._group.rank() else tensors
-        return self._launch("broadcast", tensor, outputs, options)
+        return self._launch("broadcast", tensors, outputs, options)
 
     def allgather(self, outputs, inputs, options):
         (slots,), (source,) = outputs, inputs
         torch.empty(len(slots) * len(source), dtype=source.dtype, device=source.device)  # as torch
-        return self._launch("allgather", source, slots, options)
+        return self._launch("allgather", inputs, slots, options)
 
     def gather(self, outputs, inputs, options):
-        assert len(outputs) == (options.rootRank == self._group.rank())
-        return self._launch("gather", *inputs, outputs[0] if outputs else [], options)
+        assert len(outputs) == (options.rootRank == self._group.rank()) and len(inputs) == 1
+        return self._launch("gather", inputs, outputs[0] if outputs else [], options)
 
-    def _launch(self, name, source, outputs, options):
+    def scatter(self, outputs, inputs, options):
+        assert len(inputs) == (options.rootRank == self._group.rank()) and len(outputs) == 1
+        return self._launch("scatter", inputs[0] if inputs else [], outputs, options)
+
+    def alltoall(self, outputs, inputs, options):
+        assert len(outputs) == len(inputs) == self._group.size()
+        return self._launch("alltoall", inputs, outputs, options)
+
+    def _launch(self, name, inputs, outputs, options):
+        first = [*inputs, *outputs][0]
         self.before_launch()
         if self.aborted:
             raise dist.DistBackendError("NCCL communicator was aborted")
         assert options.asyncOp
-        self._stream = self._stream or streams.Stream(source.get_device())
-        for tensor in [source, *outputs]:
+        self._stream = self._stream or streams.Stream(first.get_device())
+        for tensor in [*inputs, *outputs]:
             assert tensor.is_cuda and tensor.is_contiguous() and tensor.numel()
-            assert (tensor.get_device(), tensor.shape) == (self._stream.device_index, source.shape)
-        self.launches.append((name, source.nbytes))
-        source, outputs = memory_of(source), [memory_of(tensor) for tensor in outputs]
+            assert (tensor.get_device(), tensor.shape) == (self._stream.device_index, first.shape)
+        self.launches.append((name, first.nbytes))
+        inputs, outputs = list(map(memory_of, inputs)), list(map(memory_of, outputs))
 
         @functools.cache
         def start():
-            gloo, sent = _gloo(self._group, "cpu"), source.clone()
+            gloo, sent = _gloo(self._group, "cpu"), [tensor.clone() for tensor in inputs]
             if name == "broadcast":
-                return gloo.broadcast([sent], options), [sent]
+                return gloo.broadcast(sent, options), sent
+            if name == "alltoall":
+                slots = torch.stack(outputs)
+                return gloo.alltoall_base(slots, torch.stack(sent), [], [], options), slots
             slots = [torch.empty_like(tensor) for tensor in outputs]
-            return getattr(gloo, name)([slots] if slots else [], [sent], options), slots
+            if name == "scatter":
+                return gloo.scatter(slots, [sent] if sent else [], options), slots
+            return getattr(gloo, name)([slots] if slots else [], sent, options), slots
 
         def step():
             if self.aborted:

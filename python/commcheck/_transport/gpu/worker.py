@@ -1,46 +1,36 @@
-"""One call's work on a GPU. Any CUDA or NCCL call can block, so all of them run in jobs."""
+"""One transfer's work on a GPU. Any CUDA or NCCL call can block, so all run on another thread."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar, cast
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar, cast
 
 from commcheck._base import log
 from commcheck._base.text import name_exception
+from commcheck._base.threads import Future
 from commcheck._buffers.cuda import Gpu, wait_for_gpu
-from commcheck._comm import Call, TransferFailed, total
-from commcheck._transport.gpu.prompt_job import PromptJob
+from commcheck._comm import TOTAL, Call, TransferFailed, total
+from commcheck._transport.interface import Meet
 
 T = TypeVar("T")
 
-# A round that gives every rank the sum of all ranks' notes, as `total` reads it.
-Meet: TypeAlias = Callable[[bytes], Sequence[bytes]]
-
 # A rank whose GPU needs longer goes to the round without it, and all pay for one more round.
-_PROMPT = 0.05
+_PROMPT_SECONDS = 0.05
 
 
 class _Abandoned(Exception):
-    """The call has ended without its job."""
+    """The call has ended without its worker."""
 
 
-class Lane:
-    """Jobs run on the caller's device and stream, and stop once the caller has left the context."""
+class GpuWorker:
+    """Work runs on the caller's device and stream, and stops once the caller has given up."""
 
     def __init__(self, call: Call, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.call = call
+        self.call, self.gpu = call, gpu
         self._abandoned = False
         self._launched = False  # a collective
-        self._awaited = ""  # the work that the job is polling for
-        # Not left in the job: its traceback would tie GPU memory into a cycle with the job.
+        self._awaited = ""  # what the work is polling for
+        # Not left in the future: its traceback would tie GPU memory into a cycle with that.
         self._failure: Exception | None = None
-
-    def __enter__(self) -> Lane:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._abandoned, self._failure = True, None
 
     def prepare(self, work: Callable[[], T], meet: Meet) -> T:
         """Runs `work` after all that the stream holds, and returns once every rank has done so.
@@ -52,40 +42,30 @@ class Lane:
             self.drain("work queued before this call")
             return work()
 
-        job = self._job(after_earlier_work)
-        if ready := job.wait(min(_PROMPT, self.call.remaining)):
-            self._raise_failure()
-        if total(meet(bytes([not ready]))):
-            self._follow(job.wait)
-            self._raise_failure()
-            self.call.step("prepare")
-        return job.result()
+        with self._running(after_earlier_work) as future:
+            if ready := future.wait(min(_PROMPT_SECONDS, self.call.remaining)):
+                self._raise_failure()
+            if total(meet(bytes([not ready]), TOTAL)):
+                self._follow(future.wait)
+                self._raise_failure()
+                self.call.step("prepare")
+            return future.result()
 
     def run(self, work: Callable[[], T]) -> T:
         """Runs this rank's part in a transfer. The others cannot go on if it fails."""
-        job = self._job(work)
 
         def finished(seconds: float) -> bool:
-            ended = job.wait(seconds)
+            ended = future.wait(seconds)
             if ended and self._failure is not None:
                 raise TransferFailed(name_exception(self._failure))
             return ended
 
-        try:
+        with self._running(work) as future:
             self._follow(finished)
-        except BaseException as error:
-            # A `finally` that destroys the group would block before the traceback is printed.
-            if self._launched:
-                log.warn(
-                    f"commcheck: rank {self.call.comm.rank} leaves an NCCL transfer unfinished, "
-                    f"so destroy_process_group and waiting for GPU {self.gpu.device} may block: "
-                    f"{type(error).__name__}: {error}"
-                )
-            raise
-        return job.result()
+            return future.result()
 
     def wait(self, done: Callable[[], bool], what: str) -> None:
-        """In a job: polls until the GPU has finished `what`."""
+        """Within work: polls until the GPU has finished `what`."""
 
         def done_and_wanted() -> bool:
             self._require_caller()
@@ -96,7 +76,7 @@ class Lane:
         self._awaited = ""
 
     def drain(self, what: str) -> None:
-        """In a job: polls until the stream is empty."""
+        """Within work: polls until the stream is empty."""
         self.wait(self.gpu.library.mark(self.gpu.device), what)
 
     def before_collective(self) -> None:
@@ -104,11 +84,12 @@ class Lane:
         self._launched = True
 
     def _require_caller(self) -> None:
-        """In a job: ends it if the call is over, so that it queues nothing among later work."""
+        """Ends the work if the call is over, so that it queues nothing among the program's."""
         if self._abandoned:
             raise _Abandoned
 
-    def _job(self, work: Callable[[], T]) -> PromptJob[T]:
+    @contextlib.contextmanager
+    def _running(self, work: Callable[[], T]) -> Iterator[Future[T]]:
         library, device, stream = self.gpu
 
         def on_stream() -> T:
@@ -119,7 +100,18 @@ class Lane:
                 self._failure = None if self._abandoned else error
                 return cast(T, None)
 
-        return PromptJob(on_stream)
+        try:
+            yield Future(on_stream)
+        except BaseException as error:
+            self._abandoned, self._failure = True, None
+            # A `finally` that destroys the group would block before the traceback is printed.
+            if self._launched:
+                log.warn(
+                    f"commcheck: rank {self.call.comm.rank} leaves an NCCL transfer unfinished, "
+                    f"so destroy_process_group and waiting for GPU {device} may block: "
+                    f"{type(error).__name__}: {error}"
+                )
+            raise
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -129,12 +121,12 @@ class Lane:
         def finished_or_noted(seconds: float) -> bool:
             if finished(seconds):
                 return True
-            self.call.moving = self._whereabouts()
+            self.call.moving = self._status()
             return False
 
         self.call.move(f"moving data on GPU {self.gpu.device}", finished_or_noted)
 
-    def _whereabouts(self) -> str:
+    def _status(self) -> str:
         if awaited := self._awaited:
             return f"waiting for GPU {self.gpu.device} (the GPU, not Python, is stuck in {awaited})"
         return f"waiting for CUDA or NCCL on GPU {self.gpu.device} (a call has not returned)"

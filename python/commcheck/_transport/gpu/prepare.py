@@ -1,0 +1,55 @@
+"""Chooses a transport that involves a GPU, and returns it once every rank's is ready."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from commcheck import _torch
+from commcheck._base.deadline import Deadline
+from commcheck._buffers.cuda import Gpu, torch_arrays, wait_for_gpu
+from commcheck._buffers.cuda.self_test import trusted_kernel
+from commcheck._buffers.cuda.views import refuse_capture
+from commcheck._comm import NOBODY, Call
+from commcheck._transport.gpu.nccl import NcclTransport
+from commcheck._transport.gpu.own_gpu import own_gpu
+from commcheck._transport.gpu.staging import StagedOnGpu, StagedOnHost
+from commcheck._transport.gpu.worker import GpuWorker
+from commcheck._transport.interface import Hop, Meet, Transport
+from commcheck._transport.plan import Plan
+
+
+def prepare_cuda(
+    call: Call, plan: Plan, gpu: Gpu, allocate: Callable[[], list[Hop]], meet: Meet
+) -> Transport:
+    """For CUDA buffers."""
+    backends = _torch.backend_names(call.comm.live_group())
+    on_gloo = "cpu" in backends and backends.get("cuda", "gloo") == "gloo"
+    worker = GpuWorker(call, gpu)
+
+    def create() -> Transport:
+        trusted_kernel(gpu.library, gpu.device, None)  # Its first use allocates and loads code.
+        return (StagedOnHost if on_gloo else NcclTransport)(worker, plan, allocate())
+
+    return worker.prepare(create, meet)
+
+
+def prepare_staged(call: Call, plan: Plan, hops: list[Hop]) -> Transport:
+    """For host buffers on a group that has no backend for them."""
+    group = call.comm.live_group()
+    if "cuda" not in (backends := _torch.backend_names(group)):
+        raise TypeError(f"between hosts, the group needs a CPU or CUDA backend, not {backends}")
+    device = own_gpu(group)
+    gpu = Gpu(torch_arrays, device, torch.cuda.current_stream(device))
+    refuse_capture(torch_arrays, device, torch_arrays.handle(gpu.stream))
+    worker = GpuWorker(call, gpu)
+    return worker.prepare(lambda: StagedOnGpu(worker, plan, hops), partial(call.step, "stage"))
+
+
+def run_alone(call: Call, gpu: Gpu, allocate: Callable[[], object], meet: Meet) -> None:
+    """A group of one rank moves nothing, and has no time-out unless the user set one."""
+    meet(b"", NOBODY)
+    with gpu.library.on_stream(gpu.device, gpu.stream):
+        allocate()
+        deadline = Deadline(call.remaining) if call.timeout else None
+        wait_for_gpu(gpu.library.mark(gpu.device), gpu.device, deadline)
