@@ -1,5 +1,5 @@
 // What the ranks of one host share. All zeros is the valid initial state, so no rank has to set
-// it up before the others look. Any change here calls for a new PROTOCOL in handshake.py.
+// it up before the others look. Any change here calls for a new PROTOCOL in _rounds/bootstrap.py.
 #pragma once
 
 #include <atomic>

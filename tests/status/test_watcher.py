@@ -19,7 +19,7 @@ from commcheck.testing._store import serve_on
 
 
 class Echo:
-    def whereabouts(self, question):
+    def describe(self, question):
         return {"echo": question["number"]} if question else {}
 
 
@@ -28,7 +28,7 @@ def watcher():
     watcher = Watcher(StoreClient(serve_on()), 0, 2, process.identify(0.0), Echo())
     assert watcher.registered.wait(30)
     yield watcher
-    watcher.retire("exited", 1.0, ())
+    watcher.stop("exited", 1.0, ())
 
 
 def echo(watcher, number):

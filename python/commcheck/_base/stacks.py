@@ -65,7 +65,7 @@ def live_stack(thread: int | None = None) -> str:
     if thread and not any(users for users, _ in steps):
         return live_stack()  # an idle thread of a pool says nothing
     # The user's last few lines, and both ends of what a library is doing for the last of them.
-    depth = max((place + 1 for place, (users, _) in enumerate(steps) if users), default=0)
+    depth = max((index + 1 for index, (users, _) in enumerate(steps) if users), default=0)
     own = [text for users, text in steps if users][-5:]
     below = [text for _, text in steps[depth:]]
     return clip(" > ".join(own + ([*below[:2], "...", *below[-3:]] if below[6:] else below)), 600)

@@ -6,6 +6,10 @@ import dataclasses
 @dataclasses.dataclass(slots=True)
 class Timings:
     # Checked calls
+    call_interval: float = 0.1  # between a waiting rank's looks at the clock, Ctrl-C and its peers
+    least_round: float = 0.5  # once all ranks are in a call, the slowest to a round is not late
+    overtime: float = 1.0  # by which such rounds may pass the call's deadline
+    longest_keepalive: float = 60.0  # between the signs of life of a rank that works for all
     warn_after: float = 30.0  # the default of COMMCHECK_WARN_AFTER
     log_failure_after: float = 2.0  # if a rank cannot tell the others of its exception
     nccl_dump: float = 120.0  # for a later rank's watchdog to fire, and every rank to dump
@@ -20,20 +24,25 @@ class Timings:
     # The store
     store_request: float = 1.5  # for a request, once a call is failing anyway
     store_probe: float = 0.5  # the program may be waiting on its connection
+    store_silent: float = 0.2  # for a request, if the last one got no answer
     store_post: float = 0.5  # for a rank's own record to arrive before it gives up
     neighbour_interval: float = 0.5  # between looks at the processes of this machine
     release_keys: float = 0.1  # a slow store leaves keys behind rather than delay the program
     store_host_linger: float = 5.0  # for ranks in a call with the store's host to read its verdict
     store_host_linger_for_others: float = 0.3  # and for the calls of other groups
+    store_host_end: float = 0.05  # for its server to end, once the ranks have let go
     verdict_life: float = 10.0  # in which another rank may still lack a verdict
     failover_leader: float = 1.0  # for a subgroup's first rank to open a store
+    failover_grace: float = 0.2  # for the move to that store, past the call's deadline
 
     # Asking where ranks are
+    mailbox_interval: float = 0.2  # the longest between a watcher's looks at a FileStore
     answer: float = 1.0  # for the watchers' answers
     report: float = 1.6  # for the rank that asks them
     follow_waits: float = 0.5  # to follow a chain of waits, beyond `answer`
+    least_wait: float = 1.0  # a rank that has waited less is running, and no victim of another
     least_answer: float = 0.3  # with less, a rank on a busy machine would seem silent
-    last_word: float = 0.2  # to tell the store's host that this rank has let go
+    let_go: float = 0.2  # to tell the store's host that this rank has let go
     answer_life: float = 10.0  # after which nobody reads an answer any more
     forward_to_first_rank: float = 0.3  # to hand a report to rank 0
     repeat_report_after: float = 5.0  # rank 0 shows like reports once in this time

@@ -1,8 +1,7 @@
 """Ranks agree on each call outside the backend. docs/architecture.md describes the protocol."""
 
 from commcheck._base.threads import Future, Task
-from commcheck._comm.call import Call, TransferFailed
-from commcheck._comm.registry import own_call
+from commcheck._comm.call import Call, TransferFailed, own_call
 from commcheck._comm.routes import describe_route, hosts_of
 from commcheck._comm.small_broadcast import small_broadcast
 from commcheck._comm.watch import watch

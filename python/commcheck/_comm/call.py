@@ -10,23 +10,16 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, NoReturn
 
-from commcheck._base import clock, hooks, stacks
-from commcheck._base import settings as _settings
+from commcheck._base import clock, hooks, log, settings, stacks
 from commcheck._base.errors import CommCheckError, CorruptionError, RankError
-from commcheck._base.log import warn
 from commcheck._base.text import name_exception, name_ranks, name_seconds
 from commcheck._base.threads import Future
 from commcheck._base.timings import timings
 from commcheck._comm.communicator import Communicator
-from commcheck._comm.registry import communicator_of
+from commcheck._comm.registry import communicator_of, communicators
 from commcheck._protocol.record import MAX_PAYLOAD, NOBODY, as_tag, sign, sign_call
 from commcheck._protocol.verdict import DAMAGE, GO, Verdict, name_call
 from commcheck._status import first_rank
-
-# How often a waiting rank looks at the clock, at Ctrl-C and at its neighbours' health.
-_SLICE = 0.1
-# Once all ranks are in a call, the one that is slowest to its next round is not the late one.
-_ROUND_TIME, _MOST_OVERTIME = 0.5, 1.0
 
 
 def usual_timeout(limit: float) -> float:
@@ -58,7 +51,7 @@ class Call:
     _raised: CommCheckError | None = None
     warnings = 0  # so far
     _all_present = -math.inf  # when a round of this call last completed
-    _flaw: Exception | None = None
+    _bad_argument: Exception | None = None
     _timeout: float | None = None
     tag: str | int | None = None
 
@@ -66,11 +59,11 @@ class Call:
         self,
         name: str,
         group: Any,
-        timeout: _settings.Timeout,
+        timeout: settings.Timeout,
         tag: str | int | None,
         private: Communicator | None = None,
     ) -> None:
-        """A call in a `private` session stands outside the order of the group's calls."""
+        """A call in a `private` communicator stands outside the order of the group's calls."""
         if private is None:
             for hook in hooks.before_call:
                 hook(name, group)
@@ -81,13 +74,13 @@ class Call:
         comm = self.comm = private or communicator_of(group)
         try:
             if comm.settings is None:
-                comm.settings = _settings.read()
+                comm.settings = settings.read()
             if timeout is not None:
-                self._timeout = _settings.seconds(timeout)
+                self._timeout = settings.seconds(timeout)
             if tag is not None:
                 self.tag = as_tag(tag)
-        except (TypeError, ValueError) as flaw:
-            self._flaw = flaw
+        except (TypeError, ValueError) as error:
+            self._bad_argument = error
 
     def __enter__(self) -> Call:
         comm = self.comm
@@ -113,7 +106,8 @@ class Call:
                 self._share(error)
         finally:
             if error is not None:
-                self.failure = self._raised = self._flaw = None  # a cycle would pin the frames
+                # A cycle would pin the frames.
+                self.failure = self._raised = self._bad_argument = None
             comm.active = None
             comm.turn.release()
 
@@ -127,6 +121,10 @@ class Call:
         return 2 * self.number + self.warnings
 
     @property
+    def is_active(self) -> bool:
+        return self.comm.active is self
+
+    @property
     def timeout(self) -> float:
         comm = self.comm
         usual = timeout_on_nccl if comm.on_nccl else usual_timeout
@@ -137,7 +135,7 @@ class Call:
         return self.started + self.timeout - clock.now()
 
     def group_rank_of(self, root: int | None, name: str) -> int:
-        """The place in the group of the global rank that the argument `name` gives."""
+        """The group rank of the global rank that the argument `name` gives."""
         if root is None:
             return 0
         if type(root) is not int:
@@ -160,9 +158,9 @@ class Call:
         source: int = NOBODY,
         device: str | None = None,
     ) -> Sequence[bytes]:
-        """The call's first round. `root` and `source` are places."""
-        if self._flaw is not None:
-            raise self._flaw
+        """The call's first round. `root` and `source` are group ranks."""
+        if self._bad_argument is not None:
+            raise self._bad_argument
         comm = self.comm
         rank = None if root is None else comm.ranks[root]
         signature = sign_call(self.name, rank, self.tag, dtype, shape, comm.lost_verdict, device)
@@ -175,15 +173,17 @@ class Call:
         return self.meet(signature, payload, source)
 
     def meet(self, signature: bytes, payload: bytes, source: int) -> Sequence[bytes]:
+        comm = self.comm
         self.waiting = True
-        outcome = self.comm.rounds.meet(self, signature, payload, source)
+        refusal = None if comm.hosts else comm.bootstrap(self)
+        outcome = refusal or comm.rounds.meet(self, signature, payload, source)
         self.waiting = False
         self._all_present = clock.now()
         if type(outcome) is not Verdict:
             return outcome  # type: ignore[return-value]
         if outcome.kind == GO:
             return outcome.payloads
-        self.comm.lost_verdict = outcome.kind == DAMAGE
+        comm.lost_verdict = outcome.kind == DAMAGE
         self.fail(outcome.error())
 
     def note_all_present(self) -> None:
@@ -191,16 +191,16 @@ class Call:
 
     def wait(self, done: Callable[[float], bool]) -> bool:
         """Calls `done(seconds)` until it is true. Returns False when it is time to give up."""
-        meeting = self.comm.rounds
-        while not done(max(0.0, min(_SLICE, self._time_left()))):
+        rounds = self.comm.rounds
+        while not done(max(0.0, min(timings.call_interval, self._time_left()))):
             for hook in hooks.while_waiting:
                 hook()
             self.comm.read_group_timeout()
-            if meeting.closed() or self._time_left() <= 0 or meeting.gone():
+            if rounds.closed() or self._time_left() <= 0 or rounds.gone():
                 return False
             if self._is_warning_due():
                 self.warnings += 1
-                meeting.warn(self)
+                rounds.warn(self)
         return True
 
     def move(self, part: str, done: Callable[[float], bool]) -> None:
@@ -232,7 +232,7 @@ class Call:
             del error
 
     def log_delay(self, report: Verdict) -> None:
-        if self.comm.active is self and report.ranks:
+        if self.is_active and report.ranks:
             limit = "" if math.isinf(self.timeout) else f" for up to {name_seconds(self.timeout)}"
             first_rank.warn(self.comm.watcher, f"commcheck: still waiting{limit}: {report.message}")
 
@@ -240,20 +240,20 @@ class Call:
         """The others may be blocked in a plain collective, and never come to hear of it."""
         if not told.wait(timings.log_failure_after):
             text = f"commcheck: rank {self.comm.rank} failed in {self.title}"
-            warn(f"{text}, and is waiting to tell the other ranks", error)
+            log.warn(f"{text}, and is waiting to tell the other ranks", error)
 
     def _time_left(self) -> float:
-        for_round = self._all_present + _ROUND_TIME - clock.now()
-        return max(remaining := self.remaining, min(for_round, remaining + _MOST_OVERTIME))
+        for_round = self._all_present + timings.least_round - clock.now()
+        return max(remaining := self.remaining, min(for_round, remaining + timings.overtime))
 
     def _chosen_timeout(self) -> float | None:
-        settings = self.comm.settings
-        return self._timeout or (settings.timeout if settings else None)
+        chosen = self.comm.settings
+        return self._timeout or (chosen.timeout if chosen else None)
 
     def _is_warning_due(self) -> bool:
-        comm, settings = self.comm, self.comm.settings
+        comm, chosen = self.comm, self.comm.settings
         if not self.warnings:
-            after = (settings and settings.warn_after) or usual_warn_after(self.timeout)
+            after = (chosen and chosen.warn_after) or usual_warn_after(self.timeout)
             return clock.now() - self.started >= after
         if self.warnings > 1 or not comm.on_nccl or self._chosen_timeout():
             return False
@@ -282,6 +282,12 @@ class Call:
     def _leave(self, error: BaseException) -> None:
         """This rank no longer knows which round the others are in."""
         self.comm.leave(f"left {self.title} with {name_exception(error)}")
+
+
+def own_call() -> Call | None:
+    """The checked call that this thread is in, if it has other ranks."""
+    calls = (comm.active for comm in list(communicators.values()) if comm.size > 1)
+    return next((c for c in calls if isinstance(c, Call) and c.thread == get_ident()), None)
 
 
 class TransferFailed(Exception):

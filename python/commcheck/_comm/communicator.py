@@ -1,72 +1,95 @@
-"""One rank's standing in one group, from its first checked call until the group is destroyed."""
+"""One rank's state in one group, from its first checked call until the group is destroyed."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol
 
 from commcheck import _torch
 from commcheck._base.errors import CommCheckError, MissingRankError
+from commcheck._base.settings import Settings
 from commcheck._base.timings import timings
+from commcheck._protocol.membership import Membership
+from commcheck._protocol.question import Answer, Question
 from commcheck._protocol.record import MAX_PAYLOAD
+from commcheck._protocol.verdict import Verdict
 from commcheck._rounds.bootstrap import Bootstrap, release
-from commcheck._rounds.interface import Rounds
+from commcheck._rounds.failover import FailoverStore, Reservation
+from commcheck._rounds.group_store import GroupStore
+from commcheck._rounds.interface import Rounds, Waiter
+from commcheck._status.watcher import Watched, Watcher
+from commcheck._store.client import Connection
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from commcheck._base.settings import Settings
-    from commcheck._comm.call import Call
-    from commcheck._rounds.failover import Failover
-    from commcheck._status.watcher import Watcher
 
 # What the payloads of one verdict may add up to.
 _VERDICT_BYTES = 64 << 10
 
 
+class ActiveCall(Waiter, Protocol):
+    """What the watcher reads of the call that a communicator is in."""
+
+    thread: int
+    waiting: bool
+
+
 class Communicator:
-    """A *place* is a rank's position in the group; a *rank* is always a global rank."""
+    rounds: Rounds
+    store: GroupStore  # a group of one rank has none
 
-    watcher: Watcher  # on the store that the group uses; a group of one rank has none
-    failover: Failover | None = None
-
-    def __init__(self, group: ProcessGroup | None = None, watcher: Watcher | None = None) -> None:
-        self.ranks = [0] if group is None else _torch.global_ranks(group)
-        self.group_rank = 0 if group is None else group.rank()
-        self.rank = self.ranks[self.group_rank]
-        self.size = len(self.ranks)
-        self.group_ranks = {rank: group_rank for group_rank, rank in enumerate(self.ranks)}
-        self.share = min(MAX_PAYLOAD, _VERDICT_BYTES // self.size)  # when every rank has a payload
-
-        self.hosts: list[list[int]] = []  # the places that share memory, once known
-        self.local: list[int] = []
-        self.local_ranks: list[int] = []
-        self.rounds = Rounds(self)
-        self.key = ""
-        self.attempt = ""  # the prefix of its keys in the job's store, once known
-        self.store_host: int | None = None  # if a member is
-        self.group_timeout = 0.0
-        self.on_nccl = False
-        if group is not None and watcher is not None and self.size > 1:
-            # Weak, because a group that outlives its destruction breaks the next one.
-            self._group = weakref.ref(group)
-            self.watcher = watcher
-            self.key = _torch.group_key(group)
-            self.read_group_timeout()
-            self.on_nccl = _torch.uses_nccl(group)
-            self.rounds = Bootstrap(self)
-        else:
-            self.settle_on([[0]])
-
+    def __init__(
+        self,
+        group: ProcessGroup | None = None,
+        watcher: Watcher | None = None,
+        reserved: Mapping[str, Reservation] | None = None,
+        key_prefix: str = "",
+    ) -> None:
+        """With `reserved`, a subgroup outlives the job's store. `key_prefix` makes it private."""
         self.settings: Settings | None = None
         self.turn = threading.Lock()
         self.calls = 0
-        self.active: Call | None = None
+        self.active: ActiveCall | None = None
         self.finished: tuple[int, bytes, float, int] | None = None  # number, site, start, thread
         self.corruptions = 0  # in a row
         self.lost_verdict = False
         self.broken: CommCheckError | None = None
+        self.group_timeout = 0.0
+        self.on_nccl = False
+
+        ranks = [0] if group is None else _torch.global_ranks(group)
+        self.share = min(MAX_PAYLOAD, _VERDICT_BYTES // len(ranks))  # when all have a payload
+        if group is None or watcher is None or len(ranks) == 1:
+            self._use(Rounds(Membership("", ranks, 0, [[0]])))
+            return
+        # Weak, because a group that outlives its destruction breaks the next one.
+        self._group = weakref.ref(group)
+        members = Membership(key_prefix + _torch.group_key(group), ranks, group.rank())
+        if reserved is not None and members.size < watcher.world_size:
+            watched = _OnOwnStore(self, watcher.watched)
+            self.store = FailoverStore(
+                watcher, members, self.live_group, reserved, watched, self._after_failover
+            )
+        else:
+            self.store = GroupStore(watcher)
+        self._use(Bootstrap(members, self.store))
+        self.read_group_timeout()
+        self.on_nccl = _torch.uses_nccl(group)
+
+    @property
+    def watcher(self) -> Watcher:
+        """That of the store which the group uses."""
+        return self.store.watcher
+
+    def bootstrap(self, waiter: Waiter) -> Verdict | None:
+        """Finds the `hosts` and the rounds that suit them, or returns why it could not."""
+        outcome = self.rounds.run(waiter) if isinstance(self.rounds, Bootstrap) else self.rounds
+        if isinstance(outcome, Verdict):
+            return outcome
+        self._use(outcome)
+        return None
 
     def live_group(self) -> ProcessGroup:
         group = self._group()
@@ -78,11 +101,6 @@ class Communicator:
         """The program can change it, and Inductor extends it."""
         if self.key and (group := self._group()) is not None:
             self.group_timeout = _torch.timeout_of(group)
-
-    def settle_on(self, hosts: list[list[int]]) -> None:
-        self.local = next(group_ranks for group_ranks in hosts if self.group_rank in group_ranks)
-        self.local_ranks = [self.ranks[group_rank] for group_rank in self.local]
-        self.hosts = hosts
 
     def break_with(self, error: CommCheckError) -> None:
         error.group_usable = False
@@ -96,19 +114,50 @@ class Communicator:
 
     def release_keys(self) -> None:
         """This rank needs the group's keys no more. The last one to say so deletes them."""
-        attempt, self.attempt = self.attempt, ""
-        if attempt and self.hosts and self.active is None and not self.has_own_store():
-            last_round = self.rounds.number
-            job = self.watcher.client.start(lambda store: release(store, self, attempt, last_round))
+        attempt, self.store.attempt = self.store.attempt, ""
+        if attempt and self.hosts and self.active is None and not self.store.has_moved:
+            members, last_round = self.rounds.members, self.rounds.number
+            job = self.watcher.client.start(lambda s: release(s, members, attempt, last_round))
             job.wait(timings.release_keys)
 
-    def has_own_store(self) -> bool:
-        return self.failover is not None and self.watcher is not self.failover.job_watcher
-
     def close(self, exit_reason: str) -> None:
+        if self.size == 1:
+            return
         self.leave(exit_reason)
         self.release_keys()
-        if self.failover is not None:
-            self.failover.close(exit_reason)
+        self.store.close(exit_reason)
         if self.active is None:
-            self.rounds = Rounds(self)  # gives back the segment without waiting for the collector
+            self.rounds = Rounds(self.rounds.members)  # frees the segment without the collector
+
+    def _use(self, rounds: Rounds) -> None:
+        """The membership's facts are copied, because every call reads them."""
+        members = rounds.members
+        self.key, self.ranks, self.size = members.key, members.ranks, members.size
+        self.rank, self.group_rank = members.rank, members.group_rank
+        self.group_ranks = members.group_ranks
+        self.hosts, self.local, self.local_ranks = members.hosts, members.local, members.local_ranks
+        self.rounds = rounds
+
+    def _after_failover(self) -> None:
+        if self.broken is not None:
+            self.rounds.leave("gave up on the group while it had no store")
+
+
+class _OnOwnStore:
+    """What the watcher of a group's own store answers for."""
+
+    def __init__(self, comm: Communicator, rank: Watched) -> None:
+        self._comm = comm
+        self._rank = rank
+
+    def describe(self, question: Question) -> Answer:
+        return self._rank.describe(question)
+
+    def prepare_failover(self, store: Connection, leaver: int, notice: str) -> None:
+        """The group ends with its leader."""
+
+    def needs_store(self, leaver: int, waited: float) -> bool:
+        return self._comm.active is not None
+
+    def keep_reports(self, store: Connection) -> None:
+        self._comm.rounds.keep_report(store)

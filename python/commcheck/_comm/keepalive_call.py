@@ -1,7 +1,7 @@
 """A call in which one rank works for as long as it likes, while the others wait.
 
 The deadline then counts from the worker's last sign of life. Ranks on its machine see its process,
-even while it holds the GIL. They and the worker vouch for it in the store, for the other machines.
+even while it holds the GIL. For other machines, they and the worker post a heartbeat in the store.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import Any
 from commcheck._base import clock
 from commcheck._base.process import RUNNING
 from commcheck._base.threads import Future
+from commcheck._base.timings import timings
 from commcheck._comm.call import Call
 from commcheck._store.client import Connection
 
@@ -24,7 +25,7 @@ class KeepaliveCall(Call):
 
     _heard = 0.0
     _working = False
-    _last_word = b""
+    _last_beat = b""
 
     @property
     def timeout(self) -> float:
@@ -35,38 +36,38 @@ class KeepaliveCall(Call):
         return max(self.started, self._heard) + super().timeout - clock.now()
 
     def run_on(self, worker: int, work: Callable[[], Any]) -> Any:
-        """A round that the rank at place `worker` joins after `work`. Only it gets the result."""
+        """A round that group rank `worker` joins after `work`. Only it gets the result."""
         comm = self.comm
-        patient = self._timeout is None and comm.size > 1
+        keeps_alive = self._timeout is None and comm.size > 1
         over = threading.Event()
-        if patient:
-            interval = min(self.timeout / _LOOKS_PER_TIMEOUT, 60.0)
+        if keeps_alive:
+            interval = min(self.timeout / _LOOKS_PER_TIMEOUT, timings.longest_keepalive)
             self._heard, self._working = clock.now(), True
-            Future(lambda: self._keep_watch(comm.ranks[worker], interval, over))
+            Future(lambda: self._follow_worker(comm.ranks[worker], interval, over))
         try:
-            result = self._step_out(work, patient) if comm.group_rank == worker else None
+            result = self._work(work, keeps_alive) if comm.group_rank == worker else None
             self.step("run")
         finally:
             over.set()
             self._working = False
-        if patient:
+        if keeps_alive:
             self._heard = clock.now()
         return result
 
-    def _step_out(self, work: Callable[[], Any], patient: bool) -> Any:
+    def _work(self, work: Callable[[], Any], keeps_alive: bool) -> Any:
         comm = self.comm
         comm.active = None  # so that reports show where the work is, not a rank that waits
         try:
             result = work()
         finally:
             comm.active = self
-            if patient:
+            if keeps_alive:
                 self._heard = clock.now()
         if (broken := comm.broken) is not None:  # the work has destroyed the group
             self.fail(type(broken)(f"{self.title}: {broken}", broken.ranks, False))
         return result
 
-    def _keep_watch(self, worker: int, interval: float, over: threading.Event) -> None:
+    def _follow_worker(self, worker: int, interval: float, over: threading.Event) -> None:
         comm, watcher = self.comm, self.comm.watcher
         request: Future[None] | None = None
         while not over.wait(interval):
@@ -75,14 +76,16 @@ class KeepaliveCall(Call):
             if seen:
                 self._heard = clock.now()
             if request is None or request.wait(0):
-                request = watcher.client.start(self._vouch if seen else self._listen)
+                request = watcher.client.start(
+                    self._post_heartbeat if seen else self._read_heartbeat
+                )
 
-    def _vouch(self, store: Connection) -> None:
+    def _post_heartbeat(self, store: Connection) -> None:
         store.set(f"{self.comm.key}/alive", uuid.uuid4().bytes)
 
-    def _listen(self, store: Connection) -> None:
-        if not self._last_word:
-            self.comm.watcher.meet_neighbours(store)  # the worker may be one, not yet known
-        word = store.peek(f"{self.comm.key}/alive")
-        if word != self._last_word:
-            self._last_word, self._heard = word, clock.now()
+    def _read_heartbeat(self, store: Connection) -> None:
+        if not self._last_beat:
+            self.comm.watcher.find_neighbours(store)  # the worker may be one, not yet known
+        beat = store.peek(f"{self.comm.key}/alive")
+        if beat != self._last_beat:
+            self._last_beat, self._heard = beat, clock.now()

@@ -1,4 +1,4 @@
-"""This process's sessions and watcher, which live as long as its default process group."""
+"""This process's communicators and watcher, which live as long as its default process group."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from commcheck._comm import call_status
 from commcheck._comm.communicator import Communicator
 from commcheck._protocol.question import Answer, Question
 from commcheck._rounds.bootstrap import Bootstrap
-from commcheck._rounds.failover import Failover, Reservation, reserve_stores
+from commcheck._rounds.failover import Reservation, reserve_stores
 from commcheck._status import termination
 from commcheck._status.watcher import Watcher
 from commcheck._store.client import Connection, StoreClient
@@ -26,13 +26,11 @@ from commcheck._store.client import Connection, StoreClient
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from commcheck._comm.call import Call
-
 
 communicators: dict[int, Communicator] = {}  # by the id of the group
 
 _lock = threading.RLock()
-_world: Registry | None = None
+_registry: Registry | None = None
 _last_closed = 0.0
 _inherited: weakref.ref[ProcessGroup] | None = None  # the parent's default group, after a fork
 _parents_state: list[object] = []
@@ -47,52 +45,47 @@ class Registry:
         self._reserved: dict[str, Reservation] = {}  # by the key of the group
         _torch.follow_groups()
         if default.size() > 1:
-            link = StoreClient(_torch.store_of(default), on_end=_fail_over)
+            client = StoreClient(_torch.store_of(default), on_end=_fail_over)
             who = process.identify(_last_closed)
-            self.watcher = Watcher(link, default.rank(), default.size(), who, self)
-            self._termination = termination.Listener(self.watcher)
+            self.watcher = Watcher(client, default.rank(), default.size(), who, self)
+            self._sigterm = termination.SigtermListener(self.watcher)
         _when_freed(default, self.close, "destroyed its process group")
 
     def open(self, group: ProcessGroup) -> Communicator:
-        comm = communicators[id(group)] = Communicator(group, self.watcher)
-        if self.watcher is not None and 1 < comm.size < self.watcher.world_size:
-            comm.failover = Failover(comm, self._reserved)
+        comm = communicators[id(group)] = Communicator(group, self.watcher, self._reserved)
         _when_freed(group, self._forget, id(group), weakref.ref(comm))
         return comm
 
     def close(self, verb: str) -> None:
-        global _world, _last_closed
+        global _registry, _last_closed
         with _lock:
-            if _world is not self or os.getpid() != self._pid:
+            if _registry is not self or os.getpid() != self._pid:
                 return
             for hook in hooks.before_close:
                 hook()
-            _world, _last_closed = None, process.uptime()
+            _registry, _last_closed = None, process.uptime()
             exit_reason = stacks.name_departure(verb)
-            healthy = exit_reason == verb and not any(
-                s.broken for s in list(communicators.values())
-            )
-            for comm in list(communicators.values()):
+            comms = list(communicators.values())
+            healthy = exit_reason == verb and not any(comm.broken for comm in comms)
+            for comm in comms:
                 comm.close(exit_reason)
             if self.watcher is not None:
-                self._termination.close()
+                self._sigterm.close()
                 if verb != "exited":
                     self.watcher.let_host_go_first()
                 linger = timings.store_host_linger if healthy else timings.report
-                self.watcher.retire(exit_reason, linger, range(self.watcher.world_size))
+                self.watcher.stop(exit_reason, linger, range(self.watcher.world_size))
             communicators.clear()
             self._reserved.clear()
 
-    def whereabouts(self, question: Question) -> Answer:
-        destroyed = id(_torch.default_group()) != self.default_id
-        return {
-            **call_status.describe(list(communicators.values()), question),
-            "destroyed": destroyed,
-        }
+    def describe(self, question: Question) -> Answer:
+        answer = call_status.describe(list(communicators.values()), question)
+        answer["destroyed"] = id(_torch.default_group()) != self.default_id
+        return answer
 
-    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None:
+    def prepare_failover(self, store: Connection, leaver: int, notice: str) -> None:
         if self.watcher is not None and (communicators or self.expects_calls):
-            needless = {s.key for s in list(communicators.values()) if not s.rounds.uses_store}
+            needless = {c.key for c in list(communicators.values()) if not c.rounds.uses_store}
             self._reserved |= reserve_stores(store, self.watcher, leaver, notice, needless)
 
     def needs_store(self, leaver: int, waited: float) -> bool:
@@ -110,7 +103,7 @@ class Registry:
 
     def _forget(self, group_id: int, reference: weakref.ref[Communicator]) -> None:
         comm = reference()
-        # The default group's session goes with the world, which still has to speak of it.
+        # The default group's goes with the registry, which still has to speak of it.
         if comm and communicators.get(group_id) is comm and group_id != self.default_id:
             del communicators[group_id]
             comm.close(stacks.name_departure("destroyed the group"))
@@ -124,29 +117,23 @@ def communicator_of(group: Any) -> Communicator:
     return comm or _open(group)
 
 
-def own_call() -> Call | None:
-    """The checked call that this thread is in, if it has other ranks."""
-    calls = (comm.active for comm in list(communicators.values()) if comm.size > 1)
-    return next((call for call in calls if call and call.thread == threading.get_ident()), None)
-
-
 def current_registry() -> Registry | None:
-    """The world of the default group, if there is one. This starts the watcher."""
-    global _world
+    """The registry of the default group, if there is one. This starts the watcher."""
+    global _registry
     with _lock:
         default = _torch.default_group()
-        if _world is not None and _world.default_id != id(default):
-            _world.close("destroyed its process group")
+        if _registry is not None and _registry.default_id != id(default):
+            _registry.close("destroyed its process group")
         # shrink_group sets the default group before it registers it.
         if (
-            _world is None
+            _registry is None
             and default
             and _torch.is_registered(default)
             and not _is_inherited(default)
         ):
-            _world = Registry(default)
+            _registry = Registry(default)
             cover_forked_exit()
-        return _world
+        return _registry
 
 
 def _open(group: Any) -> Communicator:
@@ -163,10 +150,10 @@ def _open(group: Any) -> Communicator:
             f"group must be a live process group that this rank is a member of, not {group!r}"
         )
     with _lock:
-        world = current_registry()
-        if world is not None:
+        registry = current_registry()
+        if registry is not None:
             group = default if group is None else group
-            return communicators.get(id(group)) or world.open(group)
+            return communicators.get(id(group)) or registry.open(group)
     expected = os.environ.get("WORLD_SIZE", "").strip()
     if expected.isdecimal() and int(expected) > 1:
         raise CommCheckError(
@@ -178,13 +165,13 @@ def _open(group: Any) -> Communicator:
 
 def _fail_over() -> None:
     for comm in list(communicators.values()):
-        if comm.failover is not None:
-            comm.failover.start_early()
+        if comm.size > 1:
+            comm.store.move_early(comm.rounds.uses_store)
 
 
 def _when_freed(group: ProcessGroup, action: Callable[..., None], *arguments: object) -> None:
     finalizer: Any = weakref.finalize(group, action, *arguments)
-    finalizer.atexit = False  # exit has a farewell of its own
+    finalizer.atexit = False  # _at_exit gives another exit reason
 
 
 def _is_inherited(default: ProcessGroup | None) -> bool:
@@ -195,8 +182,8 @@ def _at_exit() -> None:
     with _lock:
         if (exit_reason := stacks.name_departure("exited")) != "exited":
             _announce_crash(exit_reason)
-        if _world is not None:
-            _world.close("exited")
+        if _registry is not None:
+            _registry.close("exited")
 
 
 def _announce_crash(exit_reason: str) -> None:
@@ -204,17 +191,16 @@ def _announce_crash(exit_reason: str) -> None:
     if _torch.default_group() is not None:
         # Refused in a forked child, and by Python 3.12, which starts no thread this late.
         with contextlib.suppress(RuntimeError):
-            meeting = communicator_of(None).rounds
-            if isinstance(meeting, Bootstrap) and not meeting.has_met():
-                meeting.stay_away(exit_reason)
+            if isinstance(rounds := communicator_of(None).rounds, Bootstrap):
+                rounds.announce_crash(exit_reason)
 
 
 def _after_fork() -> None:
-    global _lock, _world, _inherited
+    global _lock, _registry, _inherited
     # Kept, not freed: their destructors would close what the parent still uses.
-    _parents_state.append((_world, communicators.copy()))
+    _parents_state.append((_registry, communicators.copy()))
     communicators.clear()
-    _lock, _world = threading.RLock(), None
+    _lock, _registry = threading.RLock(), None
     default = _torch.default_group()
     _inherited = None if default is None else weakref.ref(default)
 

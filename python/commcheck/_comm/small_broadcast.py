@@ -13,7 +13,7 @@ from commcheck._base.stacks import public_call_site
 from commcheck._base.text import name_exception
 from commcheck._comm.registry import communicator_of
 from commcheck._protocol.record import ENCLOSED, MAX_TAG, sign_call
-from commcheck._rounds.shared_memory import OneHost
+from commcheck._rounds.shared_memory import SharedMemoryRounds
 
 
 def small_broadcast(
@@ -23,7 +23,7 @@ def small_broadcast(
     if before_call:
         return None
     comm = communicator_of(group)
-    meeting = comm.rounds
+    rounds = comm.rounds
     root = 0 if src is None else comm.group_ranks.get(src) if type(src) is int else None
     if root != comm.group_rank:
         payload = b""
@@ -31,10 +31,10 @@ def small_broadcast(
         return None
     if (
         root is None
-        or type(meeting) is not OneHost
+        or type(rounds) is not SharedMemoryRounds
         or not (timeout is None or (type(timeout) in (int, float) and timeout > 0))
         or not (tag is None or (type(tag) is str and len(tag) <= MAX_TAG))
-        or meeting.posted
+        or rounds.posted
         or comm.broken
         or comm.lost_verdict
         or comm.settings is None
@@ -44,11 +44,11 @@ def small_broadcast(
     try:
         signature = sign_call(name, comm.ranks[root], tag, None, None, False, None)
         site = public_call_site()
-        meeting.posted = signature, payload
-        payloads = meeting.host.meet(signature, payload, site, root)
+        rounds.posted = signature, payload
+        payloads = rounds.host.meet(signature, payload, site, root)
         if payloads is None or payloads[0][:1] != ENCLOSED:
             return None
-        meeting.posted = None
+        rounds.posted = None
         comm.calls += 1
         comm.corruptions = 0
         comm.finished = comm.calls, site, now(), get_ident()

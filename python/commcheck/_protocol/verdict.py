@@ -57,26 +57,26 @@ def unpack_verdict(packed: Any) -> Verdict | None:
 def judge(records: Mapping[int, Record], number: int, source: int = NOBODY) -> Verdict:
     """Decides call `number` from the record of each global rank, given in the group's order.
 
-    `source` is the place in that order of the payload to deliver, or one of record.py's constants.
+    `source` is the group rank whose payload is delivered, or one of record.py's constants.
     """
     signatures = ranks_by_value({rank: record.signature for rank, record in records.items()})
-    camps = [_Camp(ranks, fields_of(records[ranks[0]])) for ranks in signatures.values()]
-    if len(camps) == 1 and camps[0].fields and "failed" not in camps[0].fields:
+    sides = [_Side(ranks, fields_of(records[ranks[0]])) for ranks in signatures.values()]
+    if len(sides) == 1 and sides[0].fields and "failed" not in sides[0].fields:
         return Verdict(GO, _deliver([record.payload for record in records.values()], source))
 
-    sound = [camp for camp in camps if camp.fields and "failed" not in camp.fields]
-    usual = _reference(sound or camps)
+    sound = [side for side in sides if side.fields and "failed" not in side.fields]
+    usual = _reference(sound or sides)
     title = name_call(usual.fields.get("call", "a checked call"), number, usual.fields.get("tag"))
-    if failed := [camp for camp in camps if "failed" in camp.fields]:
+    if failed := [side for side in sides if "failed" in side.fields]:
         return _failure(title, failed, records)
-    if damaged := _ranks_of(camp for camp in camps if not camp.fields):
+    if damaged := _ranks_of(side for side in sides if not side.fields):
         text = f"{title}: the record of {name_ranks(damaged)} changed on its way to the other ranks"
         return Verdict(DAMAGE, (), damaged, message(text, []))
-    behind = _ranks_of(camp for camp in camps if camp.fields.get("lost_verdict"))
+    behind = _ranks_of(side for side in sides if side.fields.get("lost_verdict"))
     if 0 < len(behind) < len(records):
         text = f"{title}: {name_ranks(behind)} could not read the last verdict and fell out of step"
         return Verdict(OUT_OF_STEP, (), behind, message(text, []))
-    return _mismatch(title, usual, camps, records)
+    return _mismatch(title, usual, sides, records)
 
 
 def name_call(call: object, number: int, tag: object) -> str:
@@ -84,18 +84,20 @@ def name_call(call: object, number: int, tag: object) -> str:
     return f"{call} (call {number}{label})"
 
 
-class _Camp(NamedTuple):
+class _Side(NamedTuple):
+    """Ranks with equal signatures."""
+
     ranks: list[int]
     fields: dict[str, Any]
 
 
-def _ranks_of(camps: Iterable[_Camp]) -> list[int]:
-    return sorted(rank for camp in camps for rank in camp.ranks)
+def _ranks_of(sides: Iterable[_Side]) -> list[int]:
+    return sorted(rank for side in sides for rank in side.ranks)
 
 
-def _reference(camps: Sequence[_Camp]) -> _Camp:
-    """The largest camp; on a tie, one that holds its own root, else that of the lowest rank."""
-    return max(camps, key=lambda c: (len(c.ranks), c.fields.get("root") in c.ranks, -c.ranks[0]))
+def _reference(sides: Sequence[_Side]) -> _Side:
+    """The largest side; on a tie, one that holds its own root, else that of the lowest rank."""
+    return max(sides, key=lambda c: (len(c.ranks), c.fields.get("root") in c.ranks, -c.ranks[0]))
 
 
 def _deliver(payloads: list[bytes], source: int) -> list[bytes]:
@@ -114,7 +116,7 @@ def _sites(ranks: Iterable[int], records: Mapping[int, Record]) -> str:
     return name_some(records[rank].site.decode(errors="replace") for rank in ranks)
 
 
-def _failure(title: str, failed: Sequence[_Camp], records: Mapping[int, Record]) -> Verdict:
+def _failure(title: str, failed: Sequence[_Side], records: Mapping[int, Record]) -> Verdict:
     ranks = _ranks_of(failed)
     lines = table(
         [(c.ranks, f"{c.fields['failed']}\nat {_sites(c.ranks, records)}") for c in failed], 4
@@ -126,23 +128,23 @@ def _failure(title: str, failed: Sequence[_Camp], records: Mapping[int, Record])
 
 
 def _mismatch(
-    title: str, usual: _Camp, camps: Sequence[_Camp], records: Mapping[int, Record]
+    title: str, usual: _Side, sides: Sequence[_Side], records: Mapping[int, Record]
 ) -> Verdict:
-    odd = [camp for camp in camps if camp is not usual]
-    differing = differing_fields(usual.fields, [camp.fields for camp in odd])
+    odd = [side for side in sides if side is not usual]
+    differing = differing_fields(usual.fields, [side.fields for side in odd])
     if "call" in differing:
         differing = ["call"]
 
-    def describe(camp: _Camp) -> str:
+    def describe(side: _Side) -> str:
         details = ", ".join(
-            f"{name}={_show(name, value)}" for name, value in camp.fields.items() if name != "call"
+            f"{name}={_show(name, value)}" for name, value in side.fields.items() if name != "call"
         )
-        return f"{camp.fields.get('call')}({details}) at {_sites(camp.ranks, records)}"
+        return f"{side.fields.get('call')}({details}) at {_sites(side.ranks, records)}"
 
     ranks = _ranks_of(odd)
-    sides = table([(camp.ranks, describe(camp)) for camp in [usual, *odd]])
+    lines = table([(side.ranks, describe(side)) for side in [usual, *odd]])
     facts = {rank: record.signature for rank, record in records.items()}
-    text = write_mismatch(title, disagree_on(ranks, differing or ["call"]), sides, facts)
+    text = write_mismatch(title, disagree_on(ranks, differing or ["call"]), lines, facts)
     return Verdict(MISMATCH, (), ranks, text)
 
 

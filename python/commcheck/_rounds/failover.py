@@ -10,23 +10,26 @@ to the new store, and a rank that has none for its round posts again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck import _torch
-from commcheck._base import clock, log
+from commcheck._base import log
+from commcheck._base.deadline import Deadline
 from commcheck._base.text import name_exception
 from commcheck._base.threads import Future
 from commcheck._base.timings import timings
 from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.question import Answer, Question
+from commcheck._protocol.membership import Membership
 from commcheck._protocol.verdict import Verdict
+from commcheck._rounds.group_store import GroupStore
+from commcheck._rounds.interface import Waiter
 from commcheck._rounds.store import StoreRounds
 from commcheck._status import questions
-from commcheck._status.watcher import Watcher
+from commcheck._status.watcher import Watched, Watcher
 from commcheck._store import server as store_server
 from commcheck._store.client import Connection, StoreClient, StoreLost
 from commcheck._store.server import Address
@@ -34,11 +37,7 @@ from commcheck._store.server import Address
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from commcheck._comm.call import Call
-    from commcheck._comm.communicator import Communicator
-
-OWN_PREFIX = "group"  # of the rounds in the group's own store
-
+_OWN_PREFIX = "group"  # of the rounds in the group's own store
 _TAG = 0x636F6D6E
 _ADDRESS_BYTES = 128
 _FOR_EVER = timedelta(days=20)  # Gloo's time-out would close the program's connections
@@ -53,150 +52,160 @@ class Reservation(NamedTuple):
     address: Address
 
 
-class _Outcome(NamedTuple):
+class _LastVerdict(NamedTuple):
     suffix: str
     number: int
     verdict: Verdict
-    time: float
+    needed: Deadline  # until when another rank may lack it
 
 
-class Failover:
-    """It is also the subject of the watcher on the group's own store."""
+class FailoverStore(GroupStore):
+    """The store of a subgroup."""
 
-    def __init__(self, comm: Communicator, reserved: Mapping[str, Reservation]) -> None:
-        self.job_watcher = comm.watcher
-        self._session = comm
+    def __init__(
+        self,
+        watcher: Watcher,
+        members: Membership,
+        live_group: Callable[[], ProcessGroup],
+        reserved: Mapping[str, Reservation],
+        watched: Watched,
+        on_move: Callable[[], None],
+    ) -> None:
+        """The group's own store gets a watcher of its own, which answers for `watched`."""
+        super().__init__(watcher)
+        self._job_watcher = watcher
+        self._members = members
+        self._live_group = live_group
         self._reserved = reserved
-        self._on_gloo = _has_gloo(comm.live_group())
-        self._last: _Outcome | None = None
+        self._watched = watched
+        self._on_move = on_move
+        self._on_gloo = _has_gloo(live_group())
+        self._last: _LastVerdict | None = None
         self._lock = threading.Lock()
         self._move: Future[None] | None = None
         self._invitation: Future[None] | None = None
         self._closed = False
 
-    def is_due(self) -> bool:
-        comm, watcher = self._session, self.job_watcher
+    @property
+    def has_moved(self) -> bool:
+        return self.watcher is not self._job_watcher
+
+    @property
+    def prefix(self) -> str:
+        return _OWN_PREFIX if self.has_moved else self.attempt
+
+    def must_move(self) -> bool:
+        watcher = self._job_watcher
         return (
             watcher.client.ended
             and watcher.client.port is not None
-            and comm.watcher is watcher
-            and (watcher.store_host or comm.store_host or 0) not in comm.group_ranks
-            and (self._on_gloo or comm.key in self._reserved)
+            and not self.has_moved
+            and (watcher.store_host or self.host or 0) not in self._members.group_ranks
+            and (self._on_gloo or self._members.key in self._reserved)
         )
 
-    def remember(self, suffix: str, number: int, verdict: Verdict) -> None:
-        self._last = _Outcome(suffix, number, verdict, clock.now())
-        if self.job_watcher.client.lost and not self._session.has_own_store():
-            with contextlib.suppress(StoreLost):
-                self.job_watcher.resume()  # only a watcher that runs notices the store's end
-            self.start_early()
-
-    def start_early(self) -> None:
-        """Another rank may lack a verdict, while this one is back in the program."""
-        last = self._last
-        if last and (
-            self._session.rounds.uses_store or clock.now() - last.time < timings.verdict_life
-        ):
-            self._start()
-
-    def complete(self, call: Call) -> None:
-        if (move := self._start()) is None:
+    def reach(self, waiter: Waiter) -> None:
+        try:
+            super().reach(waiter)
+        except StoreLost:
+            if not self.must_move():
+                raise
+        if not self.must_move() or (move := self._start()) is None:
             return
-        if not call.wait(move.wait) and not move.wait(0.2):
+        if not waiter.wait(move.wait) and not move.wait(timings.failover_grace):
             raise LeaderAbsent(
-                f"waited for rank {self._session.ranks[0]}, which is to host the group's store now "
+                f"waited for rank {self._members.ranks[0]}, which is to host the group's store now "
                 "that the job's store has ended"
             )
         move.result()
-        self._session.watcher.client.run(self._copy_verdict)
+        self.watcher.client.run(self._copy_verdict)
+
+    def remember(self, suffix: str, number: int, verdict: Verdict) -> None:
+        self._last = _LastVerdict(suffix, number, verdict, Deadline(timings.verdict_life))
+        if self._job_watcher.client.lost and not self.has_moved:
+            with contextlib.suppress(StoreLost):
+                self._job_watcher.resume()  # only a watcher that runs notices the store's end
+            self._start()
+
+    def move_early(self, in_use: bool) -> None:
+        """Another rank may lack a verdict, while this one is back in the program."""
+        if self._last and (in_use or not self._last.needed.expired):
+            self._start()
 
     def close(self, exit_reason: str) -> None:
-        give_up = clock.now() + timings.failover_leader
+        deadline = Deadline(timings.failover_leader)
         if self._move is not None and self._last is not None:
-            self._move.wait(timings.failover_leader)
+            self._move.wait(deadline.remaining)
         if self._invitation is not None:
-            self._invitation.wait(give_up - clock.now())
+            self._invitation.wait(deadline.remaining)
         with self._lock:
             self._closed = True
-        if self._session.has_own_store():
-            self._session.watcher.retire(exit_reason, timings.store_request, self._session.ranks)
-
-    def whereabouts(self, question: Question) -> Answer:
-        return self.job_watcher.subject.whereabouts(question)
-
-    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None:
-        """The group ends with its leader."""
-
-    def needs_store(self, leaver: int, waited: float) -> bool:
-        return self._session.active is not None
-
-    def keep_reports(self, store: Connection) -> None:
-        self._session.rounds.keep_report(store)
+        if self.has_moved:
+            self.watcher.stop(exit_reason, timings.store_request, self._members.ranks)
 
     def _start(self) -> Future[None] | None:
         with self._lock:
             if (self._move is None or not self._move.has_thread) and not self._closed:
-                self._move = Future(self._relocate, deferred=True) if self.is_due() else None
+                self._move = Future(self._relocate, deferred=True) if self.must_move() else None
             return self._move
 
     def _relocate(self) -> None:
-        comm, old = self._session, self.job_watcher
+        old = self._job_watcher
         try:
-            link = StoreClient(self._open_store())
+            client = StoreClient(self._open_store())
         except (OSError, RuntimeError) as error:
             reason = f"the group could not move to a store of its own: {name_exception(error)}"
             raise StoreLost(reason) from None
         with self._lock:
             if self._closed:
-                return link.close()
-            watcher = Watcher(link, old.rank, old.world_size, old.who, self)
+                return client.close()
+            watcher = Watcher(client, old.rank, old.world_size, old.who, self._watched)
         # The leader stays at the end only for ranks that have registered.
-        while not watcher.registered.wait(0.05) and not link.lost:
-            pass
-        link.run(self._copy_verdict, timings.verdict_life)
+        watcher.await_registration()
+        client.run(self._copy_verdict, timings.verdict_life)
         with self._lock:
             if not self._closed:
-                comm.watcher = watcher
-        if not comm.has_own_store():
-            watcher.retire("destroyed the group", 0.0, ())
-        elif comm.broken is not None:
-            comm.rounds.leave("gave up on the group while it had no store")
+                self.watcher = watcher
+        if self.has_moved:
+            self._on_move()
+        else:
+            watcher.stop("destroyed the group", 0.0, ())
         log.logger.info("commcheck: the job's store has ended, and a group has moved to its own")
 
     def _open_store(self) -> Any:
-        comm = self._session
-        if reservation := self._reserved.get(comm.key):
+        members = self._members
+        if reservation := self._reserved.get(members.key):
             return reservation.server or store_server.connect(reservation.address)
-        backend = _torch.backend(comm.live_group(), "cpu")
-        if comm.group_rank == 0:
-            server, address = store_server.serve(self.job_watcher.client)
+        backend = _torch.backend(self._live_group(), "cpu")
+        if members.group_rank == 0:
+            server, address = store_server.serve(self._job_watcher.client)
             self._invitation = Future(lambda: self._invite(backend, address))
             return server
         message = _as_tensor(b"")
         backend.recv([message], 0, _TAG).wait(_FOR_EVER)
-        match unseal(bytes(message.tolist()).rstrip(), comm.key):
+        match unseal(bytes(message.tolist()).rstrip(), members.key):
             case [str(host), int(port)]:
                 return store_server.connect((host, port))
         raise OSError("its address changed on the way")
 
     def _invite(self, backend: Any, address: Address) -> None:
         """Returns when the other ranks have registered in the new store."""
-        comm, sends = self._session, {}
-        message = _as_tensor(seal(address, comm.key))
-        for group_rank in range(1, comm.size):
+        members, sends = self._members, {}
+        message = _as_tensor(seal(address, members.key))
+        for group_rank in range(1, members.size):
             with contextlib.suppress(RuntimeError):  # it has gone, which the next round reports
-                sends[comm.ranks[group_rank]] = backend.send([message], group_rank, _TAG)
+                sends[members.ranks[group_rank]] = backend.send([message], group_rank, _TAG)
         for rank, send in list(sends.items()):
             try:
                 send.wait(_FOR_EVER)
             except RuntimeError:
                 del sends[rank]
         if self._move is not None and self._move.wait(timings.verdict_life):
-            comm.watcher.client.run(lambda store: _await_ranks(store, sends), timings.verdict_life)
+            self.watcher.client.run(lambda store: _await_ranks(store, sends), timings.verdict_life)
 
     def _copy_verdict(self, store: Connection) -> None:
         if (last := self._last) is not None:
-            StoreRounds(OWN_PREFIX + last.suffix, 0).propose(store, last.number, last.verdict)
+            StoreRounds(_OWN_PREFIX + last.suffix, 0).propose(store, last.number, last.verdict)
 
 
 def reserve_stores(
@@ -211,7 +220,7 @@ def reserve_stores(
                 leaders[_torch.group_key(group)] = ranks[0]
     # Its own first, so that no two ranks wait for each other.
     keys = sorted(leaders.keys() - needless, key=lambda key: leaders[key] != watcher.rank)
-    give_up = clock.now() + timings.failover_leader
+    deadline = Deadline(timings.failover_leader)
     for key in keys:
         name = f"{key}/address/{notice}"
         if leaders[key] == watcher.rank:
@@ -219,8 +228,9 @@ def reserve_stores(
                 reserved[key] = Reservation(*store_server.serve(watcher.client))
                 store.set(name, seal(reserved[key].address, name))
             continue
-        while not store.has(name) and clock.now() < give_up and _is_watching(store, leaders[key]):
-            time.sleep(0.005)
+        for _ in deadline.attempts():
+            if store.has(name) or not _is_watching(store, leaders[key]):
+                break
         match unseal(store.peek(name), name):
             case [str(host), int(port)]:
                 reserved[key] = Reservation(None, (host, port))
@@ -228,10 +238,9 @@ def reserve_stores(
 
 
 def _await_ranks(store: Connection, ranks: Collection[int]) -> None:
-    give_up = clock.now() + timings.verdict_life
+    deadline = Deadline(timings.verdict_life)
     for rank in ranks:
-        while questions.read_registration(store, rank) is None and clock.now() < give_up:
-            time.sleep(0.005)
+        deadline.poll(functools.partial(questions.read_registration, store, rank))
 
 
 def _is_watching(store: Connection, rank: int) -> bool:

@@ -1,40 +1,54 @@
-"""How the ranks of a group meet for a round. Each route has its own kind of meeting."""
+"""The interface of every kind of rounds, and what they may ask of the call that waits."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
+from commcheck._native.host import SegmentRounds
+from commcheck._protocol.membership import Membership
 from commcheck._protocol.record import Record
 from commcheck._protocol.verdict import Verdict, judge
-
-if TYPE_CHECKING:
-    from commcheck._comm.call import Call
-    from commcheck._comm.communicator import Communicator
-    from commcheck._native.host import SegmentRounds
-    from commcheck._store.client import Connection
+from commcheck._status.polling import WaitingCall
+from commcheck._store.client import Connection
 
 # Duties that one rank of a host claims for all.
 WARNING, REPORT = 0, 1
 
 
+class Waiter(WaitingCall, Protocol):
+    """The caller of a round. It owns the deadline, so rounds wait only through `wait`."""
+
+    site: bytes
+    moving: str  # its part in a running transfer
+    failure: BaseException | None  # the exception that it is telling the other ranks of
+    cause: Exception | None  # for rounds to set: what only this rank knows of the error
+
+    @property
+    def warning_number(self) -> int: ...
+    @property
+    def is_active(self) -> bool: ...
+    def wait(self, done: Callable[[float], bool]) -> bool: ...
+    def note_all_present(self) -> None: ...
+    def log_delay(self, report: Verdict) -> None: ...
+
+
 class Rounds:
-    """A group of one rank, and the interface of the others. Ranks are global ranks."""
+    """The rounds of a group of one rank, and the base of the others."""
 
     uses_store = False
     number = 0  # of the round in the store that this rank has last begun
-    host: SegmentRounds | None = None  # shared with the ranks of `session.local`
+    host: SegmentRounds | None = None  # shared with the ranks of `members.local`
 
-    def __init__(self, comm: Communicator) -> None:
-        self.comm = comm
+    def __init__(self, members: Membership) -> None:
+        self.members = members
 
     def meet(
-        self, call: Call, signature: bytes, payload: bytes, source: int
+        self, waiter: Waiter, signature: bytes, payload: bytes, source: int
     ) -> Sequence[bytes] | Verdict:
         """The payloads if all ranks agree, else the verdict that says why not."""
-        return judge({self.comm.rank: Record(signature, payload, call.site)}, call.number, source)
+        record = Record(signature, payload, waiter.site)
+        return judge({self.members.rank: record}, waiter.number, source)
 
-    def abandon(self, call: Call) -> Verdict:
+    def abandon(self, waiter: Waiter) -> Verdict:
         """Gives up on a transfer, and so on the round that would have followed it."""
         raise NotImplementedError
 
@@ -43,11 +57,11 @@ class Rounds:
         return self.host is not None and self.host.closed()
 
     def gone(self) -> dict[int, str]:
-        """The ranks known never to come, with their farewells."""
+        """The ranks known never to come, with their exit reasons."""
         if self.host is None:
             return {}
         gone = {}
-        for member, rank in enumerate(self.comm.local_ranks):
+        for member, rank in enumerate(self.members.local_ranks):
             alive = self.host.alive(member)
             exit_reason = self.host.exit_reason(member).decode(errors="replace")
             if exit_reason or not alive:
@@ -55,12 +69,12 @@ class Rounds:
         return gone
 
     def interrupt(self, closed: str) -> None:
-        """The watcher has heard that the rounds of this name are closed."""
+        """The watcher has heard that the rounds with this prefix are closed."""
 
     def keep_report(self, store: Connection) -> None:
         """The store is about to go. If this rank has missed a call, it must still learn of it."""
 
-    def warn(self, call: Call) -> None:
+    def warn(self, waiter: Waiter) -> None:
         """Logs who is missing, without holding up the call."""
 
     def leave(self, exit_reason: str) -> None:

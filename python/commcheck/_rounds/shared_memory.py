@@ -1,102 +1,101 @@
 """All ranks share a segment. No healthy call touches the store."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
 
-import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-from commcheck._base import clock
+from commcheck._base.deadline import Deadline
 from commcheck._base.threads import Future
 from commcheck._base.timings import timings
+from commcheck._native.host import SegmentRounds
 from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.membership import Membership
 from commcheck._protocol.record import DAMAGED, Record, sign
 from commcheck._protocol.verdict import Verdict, judge, unpack_verdict
-from commcheck._rounds.interface import REPORT, WARNING, Rounds
-from commcheck._status import polling
+from commcheck._rounds.group_store import GroupStore
+from commcheck._rounds.interface import REPORT, WARNING, Rounds, Waiter
 from commcheck._status.absence_report import Presence
-
-if TYPE_CHECKING:
-    from commcheck._comm.call import Call
-    from commcheck._comm.communicator import Communicator
-    from commcheck._native.host import SegmentRounds
+from commcheck._status.polling import investigate
 
 _STALLED = sign(call="a transfer that did not finish")
 
 
-class OneHost(Rounds):
+class SharedMemoryRounds(Rounds):
     host: SegmentRounds
 
-    def __init__(self, comm: Communicator, host: SegmentRounds) -> None:
-        super().__init__(comm)
+    def __init__(self, members: Membership, store: GroupStore, host: SegmentRounds) -> None:
+        super().__init__(members)
+        self._store = store
         self.host = host
-        self.posted: tuple[bytes, bytes] | None = None  # by express.py, for `meet` to take over
+        self.posted: tuple[bytes, bytes] | None = None  # by small_broadcast, for `meet`
 
     def meet(
-        self, call: Call, signature: bytes, payload: bytes, source: int
+        self, waiter: Waiter, signature: bytes, payload: bytes, source: int
     ) -> Sequence[bytes] | Verdict:
         host = self.host
         if self.posted is None:
-            payloads = host.meet(signature, payload, call.site, source)
+            payloads = host.meet(signature, payload, waiter.site, source)
         elif self.posted == (signature, payload):
             self.posted = payloads = None
         else:
             raise RuntimeError("an earlier checked call on this group was cut short")
         if payloads is None:
-            if not call.wait(host.wait) and host.give_up():
-                return self._conclude(call)
+            if not waiter.wait(host.wait) and host.give_up():
+                return self._conclude(waiter)
             payloads = host.unanimous_payloads(signature, source)
-        if payloads is None or call.failure:
-            return judge(read_records(host, self.comm.ranks), call.number, source)
+        if payloads is None or waiter.failure:
+            return judge(read_records(host, self.members.ranks), waiter.number, source)
         return payloads
 
-    def abandon(self, call: Call) -> Verdict:
+    def abandon(self, waiter: Waiter) -> Verdict:
         # Posted after the close, the record is not counted but still shows that this rank is here.
         self.host.close()
-        self.host.post(_STALLED, call.moving.encode(), call.site)
-        return self._conclude(call)
+        self.host.post(_STALLED, waiter.moving.encode(), waiter.site)
+        return self._conclude(waiter)
 
-    def warn(self, call: Call) -> None:
-        if self.host.claim(WARNING, call.warning_number):
+    def warn(self, waiter: Waiter) -> None:
+        if self.host.claim(WARNING, waiter.warning_number):
             Future(
-                lambda: call.log_delay(polling.investigate(call, self._roll(call), {})),
-                deferred=True,
+                lambda: waiter.log_delay(self._report(waiter, {}, timings.answer)), deferred=True
             )
 
-    def _conclude(self, call: Call) -> Verdict:
+    def _conclude(self, waiter: Waiter) -> Verdict:
+        """One rank asks where the others are, and all raise its report."""
         host = self.host
-        patience = 0.0
-        if host.claim(REPORT, 1):
-            patience = timings.answer
-        else:
-            give_up = clock.now() + timings.report
-            while not host.report() and clock.now() < give_up:
-                time.sleep(0.01)
+        reports = host.claim(REPORT, 1)
+        if not reports:
+            Deadline(timings.report).poll(host.report, 0.01)
         if not host.report():
-            report = polling.investigate(
-                call, self._roll(call), self.gone(), patience, self._latecomers
-            )
+            seconds = timings.answer if reports else 0.0  # the reporter has failed too
+            report = self._report(waiter, self.gone(), seconds, self._latecomers)
             host.propose_report(seal(report.pack(), "report"))
-        return unpack_verdict(unseal(host.report(), "report")) or polling.investigate(
-            call, self._roll(call), self.gone(), 0.0
-        )
+        agreed = unpack_verdict(unseal(host.report(), "report"))
+        return agreed or self._report(waiter, self.gone(), 0.0)
 
-    def _roll(self, call: Call) -> dict[int, str]:
+    def _report(
+        self,
+        waiter: Waiter,
+        gone: dict[int, str],
+        seconds: float,
+        latecomers: Callable[[], dict[int, Presence]] = dict,
+    ) -> Verdict:
+        watcher, arrived = self._store.watcher, self._arrived(waiter)
+        return investigate(watcher, self.members, waiter, arrived, gone, seconds, latecomers)
+
+    def _arrived(self, waiter: Waiter) -> dict[int, str]:
         """Where the ranks wait that the round has counted."""
-        number = self.host.number() + (bool(call.moving) and not self.closed())
-        records = read_records(self.host, self.comm.ranks)
+        number = self.host.number() + (bool(waiter.moving) and not self.closed())
+        records = read_records(self.host, self.members.ranks)
         return {
             rank: records[rank].site.decode()
-            for member, rank in enumerate(self.comm.ranks)
+            for member, rank in enumerate(self.members.ranks)
             if self.host.arrived(member) >= number
         }
 
     def _latecomers(self) -> dict[int, Presence]:
         """The ranks that have reached the round since it was closed. This needs no store."""
         return {
-            rank: Presence(site.decode(), 0.0, text.decode() if mark == _STALLED else "")
-            for rank, (mark, text, site) in read_records(self.host, self.comm.ranks).items()
-            if mark
+            rank: Presence(site.decode(), 0.0, text.decode() if signature == _STALLED else "")
+            for rank, (signature, text, site) in read_records(self.host, self.members.ranks).items()
+            if signature
         }
 
 

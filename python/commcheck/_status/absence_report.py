@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from commcheck._base.process import DEAD, RUNNING, STOPPED
 from commcheck._base.text import message, name_ranks, name_seconds, name_some, table, table_of
+from commcheck._base.timings import timings
 from commcheck._protocol.verdict import MISSING, Verdict
 from commcheck._status.diagnosis import Certainty, Diagnosis, RankStatus, diagnose
 
 _MOST_SHOWN = 7
-_LEAST_WAIT = 1.0
 
 
 class Presence(NamedTuple):
@@ -25,7 +25,7 @@ class Stall(NamedTuple):
 
     title: str
     waited: float
-    roll: Mapping[int, str]  # the site of each rank that is known to have made it
+    arrived: Mapping[int, str]  # the site of each rank that is known to have made it
     suspects: Collection[int]  # the other ranks, and those that are gone
     gone: Collection[int] = ()  # those that have ended the wait early
     here: Mapping[int, Presence] = {}
@@ -35,7 +35,7 @@ class Stall(NamedTuple):
 
 def least_wait(waited: float) -> float:
     """How long a rank must have waited to count as the victim of another."""
-    return min(_LEAST_WAIT, waited / 2)
+    return min(timings.least_wait, waited / 2)
 
 
 def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
@@ -52,12 +52,14 @@ def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
     culprits = sorted(diagnosis.culprits or stalled or last)
 
     shown = dict.fromkeys([*culprits, *absent, *diagnosis.victims])
-    doing = {rank: f"waiting at {site}" for rank, site in stall.roll.items() if rank not in shown}
+    doing = {
+        rank: f"waiting at {site}" for rank, site in stall.arrived.items() if rank not in shown
+    }
     for rank, (site, _, moving) in here.items():
         verb = moving or ("arrived just too late" if rank in culprits else "waiting")
         doing[rank] = f"{verb} at {site}"
     suspects = set(stall.suspects)
-    stories = {
+    descriptions = {
         rank: describe_rank(
             statuses[rank], stall.number * (rank in suspects), diagnosis.victims.get(rank)
         )
@@ -66,7 +68,7 @@ def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
     }
     whom = name_ranks(culprits) if culprits else "the other ranks"
     what = f"a transfer on {whom}" if culprits and culprits == sorted(stalled) else whom
-    lines = table_of(doing, 5) + table_of_ranks(stories, statuses)
+    lines = table_of(doing, 5) + table_of_ranks(descriptions, statuses)
     headline = f"{stall.title} waited {name_seconds(stall.waited)} for {what}"
     return Verdict(MISSING, (), culprits, message(headline, lines))
 
@@ -89,12 +91,16 @@ def write_deadlock(diagnosis: Diagnosis, statuses: Mapping[int, RankStatus]) -> 
     return Verdict(MISSING, (), culprits, message(headline, lines))
 
 
-def table_of_ranks(stories: Mapping[int, str], statuses: Mapping[int, RankStatus]) -> list[str]:
-    """In the order given, with hosts and pids. Among many ranks, equal stories share a row."""
+def table_of_ranks(
+    descriptions: Mapping[int, str], statuses: Mapping[int, RankStatus]
+) -> list[str]:
+    """In the order given, with hosts and pids. Among many ranks, equal descriptions share a row."""
     kinds: dict[object, list[int]] = {}
-    for rank, story in stories.items():
-        kinds.setdefault(rank if len(stories) <= _MOST_SHOWN else story, []).append(rank)
-    rows = [(r, _locate([statuses[each] for each in r]) + stories[r[0]]) for r in kinds.values()]
+    for rank, description in descriptions.items():
+        kinds.setdefault(rank if len(descriptions) <= _MOST_SHOWN else description, []).append(rank)
+    rows = [
+        (r, _locate([statuses[each] for each in r]) + descriptions[r[0]]) for r in kinds.values()
+    ]
     return table(rows, _MOST_SHOWN)
 
 

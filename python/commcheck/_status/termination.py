@@ -3,13 +3,9 @@
 The signal's own effect follows within a few seconds. A program's own handler is left alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
-import uuid
-from typing import TYPE_CHECKING
 
 from commcheck._base import hooks, log
 from commcheck._base.text import message, name_ranks, name_seconds
@@ -18,15 +14,14 @@ from commcheck._base.timings import timings
 from commcheck._native import host
 from commcheck._status import absence_report, polling
 from commcheck._status.diagnosis import RankStatus, diagnose
+from commcheck._status.watcher import Watcher
 from commcheck._store.client import StoreLost
-
-if TYPE_CHECKING:
-    from commcheck._status.watcher import Watcher
+from commcheck._store.election import elect
 
 TERMINATED = "terminated by SIGTERM"
 
 
-class Listener:
+class SigtermListener:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._reader, self._writer = os.pipe()
@@ -45,11 +40,11 @@ class Listener:
         with open(self._reader, "rb", buffering=0) as pipe:
             while pipe.read(1) == b"!":
                 try:
-                    self._speak_last()
+                    self._before_death()
                 finally:
                     host.let_die()
 
-    def _speak_last(self) -> None:
+    def _before_death(self) -> None:
         watcher = self._watcher
         if terminated := host.is_terminated():
             with contextlib.suppress(StoreLost):
@@ -61,18 +56,14 @@ class Listener:
             time.sleep(timings.sigterm_head_start * (watcher.rank != 0))
             if self._is_elected():
                 log.write(f"commcheck: {self._report()}")
-            time.sleep(
-                timings.sigterm_head_start * (watcher.rank == 0)
-            )  # until all have had the signal
+            if watcher.rank == 0:
+                time.sleep(timings.sigterm_head_start)  # until all have had the signal
 
     def _is_elected(self) -> bool:
-        watcher, own = self._watcher, uuid.uuid4().bytes
+        watcher = self._watcher
         key = f"terminated/{watcher.who.restart}"
         with contextlib.suppress(StoreLost):
-            if (
-                watcher.client.run(lambda store: store.propose(key, own), timings.sigterm_store)
-                == own
-            ):
+            if watcher.client.run(lambda store: elect(store, key), timings.sigterm_store):
                 return True
         return watcher.rank == 0
 
@@ -102,11 +93,11 @@ class Listener:
             awaited = {rank for each in diagnosis.victims.values() for rank in each}
             headline += f" after waiting {seconds} for {name_ranks(awaited - {*diagnosis.victims})}"
         order = sorted(ranks, key=lambda rank: rank in waited)
-        stories = {rank: _tell(statuses[rank]) for rank in order}
-        return message(headline, absence_report.table_of_ranks(stories, statuses))
+        descriptions = {rank: _describe(statuses[rank]) for rank in order}
+        return message(headline, absence_report.table_of_ranks(descriptions, statuses))
 
 
-def _tell(status: RankStatus) -> str:
+def _describe(status: RankStatus) -> str:
     if status.exit_reason != TERMINATED:
         return absence_report.describe_rank(status) if status.who else "unknown"
     doing = f"waiting in {wait.title}" if (wait := status.wait) else "running"

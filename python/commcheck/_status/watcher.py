@@ -25,18 +25,18 @@ from commcheck._store import mailbox
 from commcheck._store.client import Connection, StoreClient, StoreLost
 
 
-class Subject(Protocol):
-    """The rank that a watcher answers for."""
+class Watched(Protocol):
+    """The rank that a watcher answers for. The last three serve a store that is about to end."""
 
-    def whereabouts(self, question: Question) -> Answer: ...
-    def outlive_store(self, store: Connection, leaver: int, notice: str) -> None: ...
+    def describe(self, question: Question) -> Answer: ...
+    def prepare_failover(self, store: Connection, leaver: int, notice: str) -> None: ...
     def needs_store(self, leaver: int, waited: float) -> bool: ...
     def keep_reports(self, store: Connection) -> None: ...
 
 
 class Watcher:
     def __init__(
-        self, client: StoreClient, rank: int, world_size: int, who: Identity, subject: Subject
+        self, client: StoreClient, rank: int, world_size: int, who: Identity, watched: Watched
     ) -> None:
         self.client = client
         self.rank = rank
@@ -44,9 +44,9 @@ class Watcher:
         self.mailbox = f"mailbox/{uuid.uuid4().hex}"
         self.registered = threading.Event()
         self.store_host: int | None = None  # known once it has said that it is leaving
-        self.host_farewell = ""
+        self.host_exit_reason = ""
         self.world_size = world_size
-        self.subject = subject
+        self.watched = watched
         self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
@@ -56,7 +56,14 @@ class Watcher:
             with contextlib.suppress(StoreLost):
                 client.run(self._register)
 
-    def meet_neighbours(self, store: Connection) -> None:
+    def await_registration(self) -> bool:
+        """False if the store is lost first."""
+        while not self.registered.wait(0.05):
+            if self.client.lost:
+                return False
+        return True
+
+    def find_neighbours(self, store: Connection) -> None:
         """Learns which ranks run on this machine."""
         key = f"machine/{self.who.machine}"
         for line in filter(None, store.peek(key).split(b"\n")):
@@ -73,11 +80,11 @@ class Watcher:
         known = self._neighbours.copy()
         return {r: who.state(self.who) for r, who in known.items() if ranks is None or r in ranks}
 
-    def retire(self, exit_reason: str, linger: float, ranks: Iterable[int]) -> None:
+    def stop(self, exit_reason: str, linger: float, ranks: Iterable[int]) -> None:
         """Stops. A host of the store first gives `ranks` up to `linger` seconds to let go of it."""
         lingers = self.hosts_store()
 
-        def say_goodbye(store: Connection) -> None:
+        def deregister(store: Connection) -> None:
             self._stopping.set()
             mailbox.wake(store, self.mailbox)
             self._job.wait(timings.store_request)
@@ -90,7 +97,9 @@ class Watcher:
                 questions.ask(store, self.who, others, question, Deadline(linger))
 
         with contextlib.suppress(StoreLost):
-            self.client.run(say_goodbye, linger + 0.1 if lingers else timings.store_request)
+            self.client.run(
+                deregister, linger + timings.call_interval if lingers else timings.store_request
+            )
         self.client.close()
 
     def register_exit(self, store: Connection, exit_reason: str, with_stack: bool = True) -> None:
@@ -110,9 +119,9 @@ class Watcher:
         with contextlib.suppress(StoreLost):
             hosted = not self.hosts_store() and self.client.run(lambda store: store.has("hosted"))
             if hosted:
-                self._job.wait(timings.last_word)
+                self._job.wait(timings.let_go)
         if self.store_host is not None:
-            time.sleep(0.05)
+            time.sleep(timings.store_host_end)
 
     def resume(self) -> None:
         """After its host has left, a store that the program holds on to may still be there."""
@@ -133,17 +142,20 @@ class Watcher:
             store.set("hosted", b"by a rank")
         key = f"machine/{self.who.machine}"
         store.append(key, seal([self.rank, self.who], key))
-        self.meet_neighbours(store)
+        self.find_neighbours(store)
         self.registered.set()
 
     def _serve(self, store: Connection) -> None:
         self._register(store)
         while not self._stopping.is_set():
-            asked = cast(list[Question], mailbox.receive(store, self.mailbox, 0.2, self._stopping))
+            asked = cast(
+                list[Question],
+                mailbox.receive(store, self.mailbox, timings.mailbox_interval, self._stopping),
+            )
             if self._stopping.is_set():
                 return
             self._delete_answers(store, timings.answer_life)
-            self.meet_neighbours(store)
+            self.find_neighbours(store)
             for question in sorted(asked, key=lambda each: "leaving" in each):
                 try:
                     if "id" in question and "leaving" in question:
@@ -163,7 +175,7 @@ class Watcher:
         self._answers.append((clock.now(), questions.reply(store, self.rank, question, answer)))
 
     def _describe(self, question: Question) -> Answer:
-        answer = self.subject.whereabouts(question)
+        answer = self.watched.describe(question)
         for hook in hooks.on_question:
             hook(question, answer)
         return answer
@@ -174,15 +186,16 @@ class Watcher:
 
     def _let_go(self, store: Connection, question: Question) -> None:
         leaver, exit_reason = question["leaving"]
-        leaver, start = operator.index(leaver), clock.now()
-        give_up = start + question["within"] - timings.last_word
+        leaver, deadline = operator.index(leaver), Deadline(question["within"] - timings.let_go)
         self._describe(question)
-        self.subject.outlive_store(store, leaver, question["id"])
-        while self.subject.needs_store(leaver, clock.now() - start) and clock.now() < give_up:
-            if self._stopping.wait(0.002):
+        self.watched.prepare_failover(store, leaver, question["id"])
+        for _ in deadline.attempts(0.002):
+            if not self.watched.needs_store(leaver, deadline.elapsed):
+                break
+            if self._stopping.is_set():
                 return
-        self.subject.keep_reports(store)
+        self.watched.keep_reports(store)
         with self._resuming:
-            self.host_farewell, self.store_host = str(exit_reason), leaver
+            self.host_exit_reason, self.store_host = str(exit_reason), leaver
             self.client.lost = f"its host, rank {leaver}, {exit_reason}"
         questions.reply(store, self.rank, question, {})

@@ -1,4 +1,4 @@
-"""The job's c10d store. Any request can block for ever, so requests are made in a `Job`."""
+"""The job's c10d store. Any request can block for ever, so requests are made in a `Future`."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class StoreClient:
             connection.client = None
 
     def start(self, work: Callable[[Connection], T], dedicated: bool = False) -> Future[T]:
-        """The job's result may raise StoreLost or NoThread."""
+        """The result may raise StoreLost or NoThread."""
 
         def connected() -> T:
             with self.connect(dedicated) as store:
@@ -78,7 +78,7 @@ class StoreClient:
             with self.connect(dedicated=False) as store:
                 return work(store)
         # A store that was silent a moment ago must not cost the whole wait at each step of exit.
-        self._silent = not job.wait(min(seconds, 0.2) if self._silent else seconds)
+        self._silent = not job.wait(min(seconds, timings.store_silent) if self._silent else seconds)
         if self._silent:
             raise StoreLost(f"it gave no answer in {name_seconds(seconds)}")
         return job.result()
@@ -142,8 +142,8 @@ class StoreClient:
         job = Future(self._try_to_clone, deferred=True)
         if not job.has_thread:
             return self._try_to_clone()
-        while not job.wait(0.1):
-            if not self.is_alive(0.1) and (self.ended or self.closed.is_set()):
+        while not job.wait(timings.call_interval):
+            if not self.is_alive(timings.call_interval) and (self.ended or self.closed.is_set()):
                 return None
         return job.result()
 
@@ -153,10 +153,10 @@ class StoreClient:
 
 
 class Connection:
-    def __init__(self, link: StoreClient) -> None:
+    def __init__(self, owner: StoreClient) -> None:
         self.client: Any = None
         self.may_block = False  # a client that waits blocks other threads
-        self._link = link
+        self._owner = owner
 
     def set(self, key: str, value: bytes) -> None:
         self._request("set", _PREFIX + key, value)
@@ -174,7 +174,7 @@ class Connection:
     def propose(self, key: str, value: bytes, instead_of: bytes = b"") -> bytes:
         """Sets the key unless it has another value. Returns the value that stands."""
         standing = bytes(self._request("compare_set", _PREFIX + key, instead_of, value))
-        if standing == value and not instead_of and self._link.port is not None:
+        if standing == value and not instead_of and self._owner.port is not None:
             self._request("append", _PREFIX + key, b"")  # without libuv, only this wakes a `wait`
         return standing
 
@@ -204,9 +204,9 @@ class Connection:
         # A FileStore polls anyway, and could not be told to stop.
         pause = 0.0002
         while not (value := self.peek(key) if self.has(key) else b""):
-            (nudge or self._link.closed).wait(pause)
-            if self._link.closed.is_set():
-                raise StoreLost(self._link.lost)
+            (nudge or self._owner.closed).wait(pause)
+            if self._owner.closed.is_set():
+                raise StoreLost(self._owner.lost)
             pause = min(pause * 1.5, longest_pause)
         return value
 
@@ -217,5 +217,5 @@ class Connection:
             self._fail(error)
 
     def _fail(self, error: RuntimeError) -> NoReturn:
-        self._link.note_failure(error)
-        raise StoreLost(self._link.lost) from None
+        self._owner.note_failure(error)
+        raise StoreLost(self._owner.lost) from None

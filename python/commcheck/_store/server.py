@@ -15,10 +15,10 @@ _SIOCGIFADDR = 0x8915
 _TIMEOUT = timedelta(seconds=30)
 
 
-def serve(job_link: StoreClient) -> tuple[Any, Address]:
+def serve(job_client: StoreClient) -> tuple[Any, Address]:
     from torch.distributed import TCPStore
 
-    family, host = _own_address(job_link)
+    family, host = _own_address(job_client)
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
     store = TCPStore(
@@ -39,7 +39,7 @@ def connect(address: Address) -> Any:
     return TCPStore(*address, timeout=_TIMEOUT)
 
 
-def _own_address(job_link: StoreClient) -> tuple[socket.AddressFamily, str]:
+def _own_address(job_client: StoreClient) -> tuple[socket.AddressFamily, str]:
     """That of Gloo's interface, or else the one from which this host reaches the job's store."""
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -48,7 +48,7 @@ def _own_address(job_link: StoreClient) -> tuple[socket.AddressFamily, str]:
                 return socket.AF_INET, socket.inet_ntoa(reply[20:24])
             except OSError:  # it has no IPv4 address
                 pass
-    family, *_, server = socket.getaddrinfo(job_link.host, job_link.port)[0]
+    family, *_, server = socket.getaddrinfo(job_client.host, job_client.port)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(server)  # sends nothing
         return family, probe.getsockname()[0]

@@ -1,37 +1,33 @@
 """The guards of a job find each other by a checked call that no thread of the program waits for."""
 
-from __future__ import annotations
-
 import math
 import threading
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from commcheck import _torch
 from commcheck._comm import Call
 from commcheck._comm.communicator import Communicator
+from commcheck._native.host import SegmentRounds
+from commcheck._status.watcher import Watcher
 from commcheck._torch import dispatch
 
-if TYPE_CHECKING:
-    from commcheck._native.host import SegmentRounds
-    from commcheck._status.watcher import Watcher
-
-# Raised whenever marks, letters or accounts change.
+# Raised whenever the hashes, messages or answers of the guards change.
 PROTOCOL = 3
 
 
 class GuardPeers(NamedTuple):
     run: str  # new for each init_process_group, and the same on all ranks
     rounds: SegmentRounds | None
-    neighbours: dict[int, int]  # the place in `rounds` of each rank that shares memory
+    neighbours: dict[int, int]  # the member number in `rounds` of each rank that shares memory
 
 
 class Interrupted(Exception):
     pass
 
 
-class _Greeting(Call):
+class _BootstrapCall(Call):
     stop: threading.Event
 
     def wait(self, done: Callable[[float], bool]) -> bool:
@@ -47,21 +43,19 @@ class _Greeting(Call):
 def find_guards(watcher: Watcher, stop: threading.Event) -> GuardPeers:
     """Raises Interrupted once `stop` is set, and a CommCheckError if another rank has left."""
     comm = _private_communicator(watcher, stop)
-    call = _Greeting("the guard's greeting", None, math.inf, PROTOCOL, comm)
+    call = _BootstrapCall("the guard's greeting", None, math.inf, PROTOCOL, comm)
     call.stop = stop
     with call:
         (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
     comm.release_keys()
     neighbours = {rank: member for member, rank in enumerate(comm.local_ranks)}
-    acquaintance = GuardPeers(run.decode(), comm.rounds.host, neighbours)
+    peers = GuardPeers(run.decode(), comm.rounds.host, neighbours)
     comm.rounds.host = None  # the segment must not wait for the collector
-    return acquaintance
+    return peers
 
 
 def _private_communicator(watcher: Watcher, stop: threading.Event) -> Communicator:
     while (group := _torch.default_group()) is None or not dispatch.has_ranks(group):
         if stop.wait(0.001):
             raise Interrupted
-    comm = Communicator(group, watcher)
-    comm.key = f"guard/{comm.key}"
-    return comm
+    return Communicator(group, watcher, key_prefix="guard/")
