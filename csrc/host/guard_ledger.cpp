@@ -50,27 +50,27 @@ Ledger Ledger::alone() {
   return ledger;
 }
 
-int Ledger::post(const CallHashes& mark) {
+int Ledger::post(const CallHashes& hashes) {
   // The key brackets the other fields, so that no reader mixes two calls.
-  Slot& slot = own_[mark.key % kSlots];
+  Slot& slot = own_[hashes.key % kSlots];
   slot.key.store(0, std::memory_order_relaxed);
-  slot.required_hash.store(mark.required_hash, std::memory_order_release);
-  slot.optional_hash.store(mark.optional_hash, std::memory_order_release);
-  slot.balance.store(mark.balance, std::memory_order_release);
-  slot.label.store(mark.label, std::memory_order_release);
-  slot.previous.store(mark.previous, std::memory_order_release);
-  slot.key.store(mark.key);
+  slot.required_hash.store(hashes.required_hash, std::memory_order_release);
+  slot.optional_hash.store(hashes.optional_hash, std::memory_order_release);
+  slot.balance.store(hashes.balance, std::memory_order_release);
+  slot.label.store(hashes.label, std::memory_order_release);
+  slot.previous.store(hashes.previous, std::memory_order_release);
+  slot.key.store(hashes.key);
 
-  CallHashes sum = mark;
+  CallHashes sum = hashes;
   size_t count = 1;
   const int findings = collect(sum, count);
   if (count < tables_.size() || (findings & kDiffers)) return findings;
   if (!whole_) {
-    const bool first = shared(mark.key).claimed.exchange(mark.key) != mark.key;
+    const bool first = shared(hashes.key).claimed.exchange(hashes.key) != hashes.key;
     return findings | (first ? kHostComplete : 0);
   }
   if (sum.balance) return kDiffers;
-  agree(mark.key, mark.required_hash);
+  agree(hashes.key, hashes.required_hash);
   return findings;
 }
 
@@ -81,7 +81,7 @@ std::optional<CallHashes> Ledger::sum(uint64_t key) const {
   return sum;
 }
 
-// The required_hash is part of the flag, because ranks may disagree on who the members are.
+// The required hash is part of the flag, because ranks may disagree on who the members are.
 void Ledger::agree(uint64_t key, uint64_t required_hash) {
   shared(key).agreed.store(key ^ required_hash);
   ring(*bell_);
@@ -110,10 +110,10 @@ int Ledger::collect(CallHashes& sum, size_t& count) const {
 std::optional<CallHashes> Ledger::read(const Slot* table, uint64_t key) {
   const Slot& slot = table[key % kSlots];
   if (slot.key.load() != key) return std::nullopt;
-  const CallHashes mark{key,          slot.required_hash, slot.optional_hash,
-                        slot.balance, slot.label,         slot.previous};
+  const CallHashes hashes{key,          slot.required_hash, slot.optional_hash,
+                          slot.balance, slot.label,         slot.previous};
   if (slot.key.load() != key) return std::nullopt;
-  return mark;
+  return hashes;
 }
 
 }  // namespace commcheck::host

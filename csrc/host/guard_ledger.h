@@ -11,7 +11,7 @@ namespace commcheck::host {
 
 // The hashes of one call. They only raise suspicion: the verdict comes from the full records.
 struct CallHashes {
-  uint64_t key;            // the sequence of calls, and the place in it
+  uint64_t key;            // the sequence of calls, and the position in it
   uint64_t required_hash;  // equal on all ranks
   uint64_t optional_hash;  // equal on all ranks that have one
   uint64_t balance;        // what is sent less what is expected; all ranks' add up to zero
@@ -24,17 +24,17 @@ enum Finding : int { kDiffers = 1, kCrossed = 2, kHostComplete = 4 };
 // Adds `other` to `sum`, and returns the findings.
 int merge(CallHashes& sum, const CallHashes& other);
 
-// The marks of the members of one group that share this host. They lie in the rings of a segment
-// that streams nothing. A mark that is overwritten before it is read goes uncompared.
+// The hashes of the members of one group that share this host. They lie in the rings of a segment
+// that streams nothing. Hashes overwritten before they are read go uncompared.
 class Ledger {
  public:
-  // `members` are places in `rounds`, this rank's among them. `whole` says that the group has no
+  // `members` are positions in `rounds`, this rank's among them. `whole` says that the group has no
   // others.
   Ledger(const Rounds& rounds, const std::vector<size_t>& members, bool whole);
 
   // Of the ranks that post a call, exactly one gets kHostComplete, unless the ledger is whole.
-  int post(const CallHashes& mark);
-  // The merged marks, if all are there and alike.
+  int post(const CallHashes& hashes);
+  // The merged hashes, if all are there and alike.
   std::optional<CallHashes> sum(uint64_t key) const;
 
   // Records that all ranks of the group have posted a call, and alike.
@@ -55,7 +55,7 @@ class Ledger {
 
   Ledger() = default;
   Slot& shared(uint64_t key) const { return tables_.front()[key % kSlots]; }
-  // Merges the others' marks into `sum`, and counts them.
+  // Merges the others' hashes into `sum`, and counts them.
   int collect(CallHashes& sum, size_t& count) const;
   static std::optional<CallHashes> read(const Slot* table, uint64_t key);
 

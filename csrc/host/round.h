@@ -19,7 +19,7 @@ struct Record {
 
 // The ranks of one host meet in numbered rounds: each posts a record and is counted. A round is
 // complete once all are counted. Closing freezes the count, so a round either completes for every
-// rank or for none. Members are numbered by their place in `seats`.
+// rank or for none. Members are numbered by their position in `seats`.
 class Rounds {
  public:
   Rounds(std::shared_ptr<Segment> segment, std::vector<size_t> seats);
