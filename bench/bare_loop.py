@@ -2,7 +2,7 @@
 
     python bench/bare_loop.py [--rounds 15] [--ranks 2]
 
-The two take turns, so that a change in the machine's load meets both. Each figure is the median,
+The two take turns, so that a change in the machine's load affects both. Each figure is the median,
 over the rounds, of the slowest rank's median latency.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from commcheck._cli import main as _cli
+from commcheck._cli.main import main as run_command
 
 SIZES = (1 << 12, 1 << 16, 1 << 20, 1 << 24)
 COLLECTIVES = ("broadcast", "all_reduce", "all_to_all")
@@ -65,7 +65,7 @@ def bare_round(ranks, directory):
 
 def run_silently(command):
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(_cli.main(list(map(str, command))))
+    sys.exit(run_command(list(map(str, command))))
 
 
 def bench_round(ranks, directory):

@@ -32,7 +32,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from commcheck.testing._job import Place
+from commcheck.testing._job import Namespaces
 from commcheck.testing._launch import launch
 
 SUBNET = "10.213.0"
@@ -72,7 +72,7 @@ class Host:
 
     @property
     def place(self):
-        return Place(self.pid, self.address, INTERFACE)
+        return Namespaces(self.pid, self.address, INTERFACE)
 
     def run(self, *command, input=None):
         """Run a short command on the host, and return its output."""

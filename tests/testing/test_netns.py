@@ -74,7 +74,7 @@ def test_partition(net):
     assert reaches(a, b)
 
 
-def test_hosts_that_looked_for_each_other_in_a_partition_meet_right_after_it():
+def test_hosts_that_looked_for_each_other_in_a_partition_connect_right_after_it():
     with netns.Network(2) as net:
         a, b = net.hosts
         net.partition(a, b)

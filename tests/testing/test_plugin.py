@@ -5,12 +5,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 import xml.etree.ElementTree as ElementTree
 
 import psutil
 
-from waiting import has_ended
+from waiting import has_ended, wait_for
 
 SUITE = """
 import dataclasses, pickle, threading, time, unittest
@@ -173,8 +172,5 @@ def test_a_script_leaves_nothing_on_ctrl_c_or_when_killed(tmp_path):
         finally:
             script.kill()
     assert len(family) == 5  # server, supervisor, store, two ranks
-    deadline = time.monotonic() + 30
-    while not all(map(has_ended, family)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert all(map(has_ended, family))
+    wait_for(lambda: all(map(has_ended, family)))
     assert not list(tmp_path.glob("commcheck-*"))

@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from multiprocessing.connection import Connection
 
-from commcheck.testing._job import Job, Output, Report
+from commcheck._base.deadline import Deadline
+from commcheck.testing._job import RankOutput, RunReport, RunRequest
 
 # On top of a job's own deadline: importing torch on a cold, loaded machine, and starting ranks.
 _SERVER_ALLOWANCE = 300
@@ -72,16 +72,16 @@ def _running_server() -> _Server:
         return _server
 
 
-def run(job: Job) -> Report:
+def run(job: RunRequest) -> RunReport:
     """Run the job and echo its output. However this ends, the job's processes are gone."""
     server = _running_server()
-    deadline = time.monotonic() + job.timeout + _SERVER_ALLOWANCE
+    deadline = Deadline(job.timeout + _SERVER_ALLOWANCE)
     with server.connect() as channel, Connection(os.dup(channel.fileno())) as connection:
         try:
             connection.send(job)
-            while connection.poll(min(deadline - time.monotonic(), 1e6)):
+            while deadline.wait(connection.poll, 60):
                 message = connection.recv()
-                if isinstance(message, Report):
+                if isinstance(message, RunReport):
                     return message
                 _echo(message)
             server.process.kill()
@@ -93,7 +93,7 @@ def run(job: Job) -> Report:
     raise RuntimeError(f"the process that starts the ranks {problem}:\n{server.log()}")
 
 
-def _echo(output: Output) -> None:
+def _echo(output: RankOutput) -> None:
     stream = getattr(sys, output.stream)
     for line in output.lines:
         stream.write(f"[rank {output.rank}] {line.decode(errors='replace')}\n")

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from commcheck.testing._faults import Fault
-from commcheck.testing._shipping import Parcel
+from commcheck.testing._shipping import PackedValue
 
 StoreKind = Literal["agent", "rank0", "file"]
 
 
 @dataclass(frozen=True)
-class Place:
+class Namespaces:
     """The network, mount and host-name namespaces of process `pid`, and how to be reached there."""
 
     pid: int
@@ -19,8 +19,8 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Job:
-    parcel: Parcel
+class RunRequest:
+    function: PackedValue
     environments: list[dict[str, str]]  # one for each rank
     cwd: str
     sys_path: list[str]
@@ -36,8 +36,8 @@ class Job:
     preload: tuple[str, ...]
     may_die: frozenset[int]
     abandon: frozenset[int]
-    places: tuple[Place, ...] | None
-    store_place: Place | None
+    places: tuple[Namespaces, ...] | None
+    store_place: Namespaces | None
 
     @property
     def world_size(self) -> int:
@@ -45,7 +45,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutcome:
     """How the function ended on one rank."""
 
     kind: Literal["returned", "raised", "skipped", "xfailed"]
@@ -57,28 +57,28 @@ class Outcome:
 
 
 @dataclass
-class RankState:
+class RankProcess:
     pid: int
-    outcome: Outcome | None = None
+    outcome: RankOutcome | None = None
     exit_code: int | None = None  # negative for a signal
     stopped: bool = False
     stack: str = ""
 
 
 @dataclass(frozen=True)
-class Output:
+class RankOutput:
     rank: int
     stream: Literal["stdout", "stderr"]
     lines: list[bytes]
 
 
 @dataclass(frozen=True)
-class Report:
-    ranks: list[RankState] = field(default_factory=list)
+class RunReport:
+    ranks: list[RankProcess] = field(default_factory=list)
     hung_after: float | None = None
 
 
-def has_failed(job: Job, rank: int, state: RankState) -> bool:
+def has_failed(job: RunRequest, rank: int, state: RankProcess) -> bool:
     """Whether this rank keeps the run from returning results."""
     if state.outcome and state.outcome.kind != "returned":
         return True

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from commcheck.testing import _client
 from commcheck.testing._faults import DeadRank, Fault, require_int
-from commcheck.testing._job import Job, Place, StoreKind, has_failed
+from commcheck.testing._job import Namespaces, RunRequest, StoreKind, has_failed
 from commcheck.testing._report import conclude, skip
 from commcheck.testing._shipping import pack
 
@@ -33,8 +33,8 @@ def launch(
     preload: Iterable[str] = (),
     may_die: Iterable[int] = (),
     abandon: Iterable[int] = (),
-    places: Sequence[Place] | None = None,
-    store_place: Place | None = None,
+    places: Sequence[Namespaces] | None = None,
+    store_place: Namespaces | None = None,
 ) -> list[Any]:
     """Like `run_ranks`. The `ranks` marker takes these keywords too; they are not public.
 
@@ -69,11 +69,11 @@ def launch(
     seconds = _seconds("timeout", timeout)
     gpus = _assign_gpus(world_size) if "nccl" in backend.lower() else None
     try:
-        parcel = pack(fn)
+        function = pack(fn)
     except Exception as error:
         raise TypeError(f"the function cannot be sent to the ranks: {error}") from error
-    job = Job(
-        parcel=parcel,
+    job = RunRequest(
+        function=function,
         environments=_environments(world_size, hosts, places, gpus),
         cwd=os.getcwd(),
         sys_path=list(sys.path),
@@ -132,7 +132,7 @@ def _assign_gpus(world_size: int) -> list[int]:
 
 
 def _environments(
-    world_size: int, hosts: int, places: Sequence[Place] | None, gpus: list[int] | None
+    world_size: int, hosts: int, places: Sequence[Namespaces] | None, gpus: list[int] | None
 ) -> list[dict[str, str]]:
     blocks = [rank * hosts // world_size for rank in range(world_size)]
     nodes = [list(dict.fromkeys(places)).index(place) for place in places] if places else blocks

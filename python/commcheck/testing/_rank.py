@@ -26,7 +26,7 @@ from commcheck._base.timings import timings
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
-from commcheck.testing._job import Job, Outcome
+from commcheck.testing._job import RankOutcome, RunRequest
 from commcheck.testing._store import Rendezvous
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # SIGUSR1 and SIGUSR2 belong to the code under test
@@ -48,12 +48,12 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Links:
+class RankResources:
     """What the ranks inherit from their supervisor."""
 
     directory: Path
     rendezvous: Rendezvous
-    doorbell: int
+    wakeup: int
     all_ready: Gate
     may_leave: Gate
 
@@ -64,15 +64,15 @@ class Links:
         return self.directory / f"{rank}.stack"
 
 
-def live(job: Job, rank: int, links: Links) -> None:
-    links.may_leave.let_go()
+def run_rank(job: RunRequest, rank: int, resources: RankResources) -> None:
+    resources.may_leave.let_go()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell job ignores it
-    stack_file = os.open(links.stack_file(rank), os.O_WRONLY | os.O_APPEND)
+    stack_file = os.open(resources.stack_file(rank), os.O_WRONLY | os.O_APPEND)
     faulthandler.enable(stack_file)
     faulthandler.register(STACK_SIGNAL, stack_file)
     pid = os.getpid()
     try:
-        outcome = _run(job, rank, links)
+        outcome = _run(job, rank, resources)
     except BaseException as error:
         if isinstance(error, SystemExit) and rank in job.may_die | job.abandon:
             _finish()
@@ -80,22 +80,22 @@ def live(job: Job, rank: int, links: Links) -> None:
         outcome = _describe(error)
     if os.getpid() != pid:  # the function forked, and this is its child
         os._exit(outcome.kind != "returned")
-    draft = links.outcome_file(rank).with_suffix(".draft")
+    draft = resources.outcome_file(rank).with_suffix(".draft")
     draft.write_bytes(pickle.dumps(outcome))
-    draft.rename(links.outcome_file(rank))
-    os.write(links.doorbell, b"\0")
+    draft.rename(resources.outcome_file(rank))
+    os.write(resources.wakeup, b"\0")
     if outcome.kind != "returned":
         # Leaving now would bury this failure under the others' "connection closed by peer".
-        links.may_leave.wait()
+        resources.may_leave.wait()
     _finish()
 
 
-def _run(job: Job, rank: int, links: Links) -> Outcome:
-    _become_like_caller(job, rank, links.rendezvous)
+def _run(job: RunRequest, rank: int, resources: RankResources) -> RankOutcome:
+    _become_like_caller(job, rank, resources.rendezvous)
     for name, seconds in job.timings.items():
         setattr(timings, name, seconds)
     with shareable_imports() as imported:
-        fn = job.parcel.open()
+        fn = job.function.open()
     if job.gpus:
         torch.cuda.set_device(job.gpus[rank])
     if job.init:
@@ -107,8 +107,8 @@ def _run(job: Job, rank: int, links: Links) -> Outcome:
             timeout=None if job.group_timeout is None else timedelta(seconds=job.group_timeout),
         )
     # A rank that ends while another still connects to it would fail that one's start.
-    links.all_ready.let_go()
-    links.all_ready.wait()
+    resources.all_ready.let_go()
+    resources.all_ready.wait()
     with armed(job.faults, rank):
         result = fn(rank)
         if inspect.iscoroutine(result):
@@ -117,10 +117,10 @@ def _run(job: Job, rank: int, links: Links) -> Outcome:
         pickled = cloudpickle.dumps(result)
     except Exception as error:
         raise TypeError(f"the result cannot be sent back to the caller: {error}") from None
-    return Outcome("returned", time.monotonic(), pickled, imported=tuple(imported))
+    return RankOutcome("returned", time.monotonic(), pickled, imported=tuple(imported))
 
 
-def _become_like_caller(job: Job, rank: int, rendezvous: Rendezvous) -> None:
+def _become_like_caller(job: RunRequest, rank: int, rendezvous: Rendezvous) -> None:
     if job.places:
         _linux.enter_namespaces(job.places[rank].pid, "net", "uts", "mnt")
     os.chdir(job.cwd)
@@ -137,15 +137,15 @@ def _become_like_caller(job: Job, rank: int, rendezvous: Rendezvous) -> None:
     numpy.random.seed()
 
 
-def _describe(error: BaseException) -> Outcome:
+def _describe(error: BaseException) -> RankOutcome:
     now = time.monotonic()
     pytest = sys.modules.get("pytest")
     if pytest and isinstance(error, pytest.xfail.Exception):
-        return Outcome("xfailed", now, summary=str(error))
+        return RankOutcome("xfailed", now, summary=str(error))
     if isinstance(error, unittest.SkipTest) or (
         pytest and isinstance(error, pytest.skip.Exception)
     ):
-        return Outcome("skipped", now, summary=str(error))
+        return RankOutcome("skipped", now, summary=str(error))
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
@@ -156,7 +156,7 @@ def _describe(error: BaseException) -> Outcome:
     first_line = str(error).partition("\n")[0]
     summary = f"{type(error).__name__}: {first_line}".removesuffix(": ")
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return Outcome("raised", now, pickled, summary, text)
+    return RankOutcome("raised", now, pickled, summary, text)
 
 
 def _finish() -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from commcheck.testing._job import RankState, Report
+    from commcheck.testing._job import RankProcess, RunReport
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def skip(reason: str) -> NoReturn:
     raise SkipTest(reason)
 
 
-def conclude(report: Report, failed: list[int]) -> list[Any]:
+def conclude(report: RunReport, failed: list[int]) -> list[Any]:
     """Return the results, or raise what the `failed` ranks call for."""
     __tracebackhide__ = True
     states = report.ranks
@@ -72,7 +72,7 @@ def conclude(report: Report, failed: list[int]) -> list[Any]:
     skip(excuse.summary)
 
 
-def _error(state: RankState) -> BaseException | None:
+def _error(state: RankProcess) -> BaseException | None:
     if state.outcome is None or state.outcome.kind != "raised":
         return None
     try:
@@ -82,7 +82,7 @@ def _error(state: RankState) -> BaseException | None:
     return error
 
 
-def _fate(state: RankState) -> str:
+def _fate(state: RankProcess) -> str:
     outcome, code = state.outcome, state.exit_code
     if outcome and outcome.kind != "returned":
         return f"{outcome.kind} {outcome.summary}"
@@ -98,7 +98,7 @@ def _fate(state: RankState) -> str:
     return f"returned, then {fate}" if code or state.stack else "returned"
 
 
-def _message(headline: str, states: list[RankState], first: list[int]) -> str:
+def _message(headline: str, states: list[RankProcess], first: list[int]) -> str:
     alike: dict[tuple[str, str], list[int]] = {}
     for rank in dict.fromkeys([*first, *range(len(states))]):
         state = states[rank]

@@ -16,7 +16,7 @@ import weakref
 from multiprocessing.connection import Connection
 
 from commcheck.testing import _linux
-from commcheck.testing._job import Job
+from commcheck.testing._job import RunRequest
 from commcheck.testing._supervisor import supervise
 
 
@@ -33,7 +33,7 @@ def serve(control: socket.socket, caller: int) -> None:
             _start(connection.recv(), connection, control)
 
 
-def _start(job: Job, connection: Connection, control: socket.socket) -> None:
+def _start(job: RunRequest, connection: Connection, control: socket.socket) -> None:
     sys.path[:] = job.sys_path
     for name in ("commcheck._ops", "commcheck._guard", *job.preload):
         # A rank that needs the module meets the same error, and reports it.
@@ -47,7 +47,7 @@ def _start(job: Job, connection: Connection, control: socket.socket) -> None:
     _linux.fork(main, on_parent_death=signal.SIGTERM)
 
 
-def _become_supervisor(job: Job, connection: Connection, control: socket.socket) -> None:
+def _become_supervisor(job: RunRequest, connection: Connection, control: socket.socket) -> None:
     control.close()
     supervise(job, connection)
 

@@ -43,7 +43,7 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedValue:
     pickled: bytes
     sources: dict[str, _Source]
     cells: dict[str, list[str]]  # source that is in no file, as in a notebook
@@ -51,18 +51,18 @@ class Parcel:
     def open(self) -> Any:
         for name, lines in self.cells.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-        sys.meta_path.insert(0, _Finder(self.sources))
+        sys.meta_path.insert(0, _SourceFinder(self.sources))
         value, script_globals = pickle.loads(self.pickled)
         # Plain pickle, which object collectives use, looks for a script's classes there.
         vars(sys.modules["__main__"]).update(script_globals)
         return value
 
 
-def pack(value: object) -> Parcel:
-    pickler = _Pickler(buffer := io.BytesIO())
+def pack(value: object) -> PackedValue:
+    pickler = _FunctionPickler(buffer := io.BytesIO())
     # The dictionary fills while the value is pickled.
     pickler.dump((value, pickler.script_globals))
-    return Parcel(buffer.getvalue(), _sources(pickler.modules), pickler.cells)
+    return PackedValue(buffer.getvalue(), _sources(pickler.modules), pickler.cells)
 
 
 def installed_modules(names: Iterable[str]) -> list[str]:
@@ -70,7 +70,7 @@ def installed_modules(names: Iterable[str]) -> list[str]:
     return [n for n, spec in _specs(names).items() if (spec.origin or "").startswith(_INSTALLED)]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
@@ -163,7 +163,7 @@ class _RewritingLoader(SourceFileLoader):
         return code
 
 
-class _Finder:
+class _SourceFinder:
     def __init__(self, sources: dict[str, _Source]) -> None:
         self._sources = sources
 

@@ -1,4 +1,4 @@
-"""Where the ranks of one run meet: a TCP store on a port that the kernel chose, or a file."""
+"""The store of one run: a TCP store on a port that the kernel chose, or a file."""
 
 import contextlib
 import importlib
@@ -10,13 +10,13 @@ from typing import Any
 import torch.distributed as dist
 
 from commcheck.testing import _linux
-from commcheck.testing._job import Job
+from commcheck.testing._job import RunRequest
 
 
 class Rendezvous:
     """Made in the supervisor, before it forks the ranks."""
 
-    def __init__(self, job: Job, directory: Path) -> None:
+    def __init__(self, job: RunRequest, directory: Path) -> None:
         self._listener: socket.socket | None = None
         self.environment = {"TORCHELASTIC_USE_AGENT_STORE": str(job.store == "agent")}
         if job.store == "file":
@@ -38,7 +38,7 @@ class Rendezvous:
             self.environment["COMMCHECK_TEST_STORE_PID"] = str(pid)
             self.close()
 
-    def _serve(self, job: Job) -> None:
+    def _serve(self, job: RunRequest) -> None:
         assert self._listener
         if job.store_place:
             _linux.enter_namespaces(job.store_place.pid, "mnt")

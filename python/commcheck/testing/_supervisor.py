@@ -8,7 +8,6 @@ import selectors
 import shutil
 import signal
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -17,8 +16,9 @@ from typing import Literal
 
 import psutil
 
+from commcheck._base.deadline import Deadline
 from commcheck.testing import _linux, _rank
-from commcheck.testing._job import Job, Output, RankState, Report, has_failed
+from commcheck.testing._job import RankOutput, RankProcess, RunReport, RunRequest, has_failed
 from commcheck.testing._store import Rendezvous
 
 _START_ALLOWANCE = 60.0  # a short time-out is for the function, not for imports and connecting
@@ -34,7 +34,7 @@ class _Pipe:
     unfinished: bytes = b""
 
 
-def supervise(job: Job, connection: Connection) -> None:
+def supervise(job: RunRequest, connection: Connection) -> None:
     _linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Not a TemporaryDirectory: the first rank to run its exit handlers would remove that.
@@ -51,21 +51,28 @@ def supervise(job: Job, connection: Connection) -> None:
 
 
 class _Supervisor:
-    def __init__(self, job: Job, connection: Connection, directory: Path) -> None:
+    def __init__(self, job: RunRequest, connection: Connection, directory: Path) -> None:
         self._job = job
         self._connection = connection
         rendezvous = Rendezvous(job, directory)  # first: the store's process must hold no gate
-        self._bell, doorbell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._links = _rank.Links(directory, rendezvous, doorbell, _rank.Gate(), _rank.Gate())
+        self._wakeup, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._resources = _rank.RankResources(
+            directory, rendezvous, wakeup, _rank.Gate(), _rank.Gate()
+        )
         self._started = self._aborted = False
         self._pipes: dict[int, _Pipe] = {}
-        self._ranks = [RankState(self._fork(rank)) for rank in range(job.world_size)]
+        self._ranks = [RankProcess(self._fork(rank)) for rank in range(job.world_size)]
         rendezvous.close()
-        self._links.all_ready.let_go()
+        self._resources.all_ready.let_go()
         self._selector = selectors.PollSelector()
-        for source in (connection.fileno(), self._bell, self._links.all_ready.fd, *self._pipes):
+        for source in (
+            connection.fileno(),
+            self._wakeup,
+            self._resources.all_ready.fd,
+            *self._pipes,
+        ):
             self._selector.register(source, selectors.EVENT_READ)
-        signal.set_wakeup_fd(doorbell)
+        signal.set_wakeup_fd(wakeup)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._abort)
 
@@ -74,7 +81,7 @@ class _Supervisor:
         self._aborted = True
 
     def _fork(self, rank: int) -> int:
-        self._links.stack_file(rank).touch()
+        self._resources.stack_file(rank).touch()
         (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
         self._pipes |= {stdout: _Pipe(rank, "stdout"), stderr: _Pipe(rank, "stderr")}
         pid = _linux.fork(functools.partial(self._become_rank, rank, to_stdout, to_stderr))
@@ -88,29 +95,29 @@ class _Supervisor:
         self._connection.close()
         for descriptor in (stdout, stderr, *self._pipes):
             os.close(descriptor)
-        _rank.live(self._job, rank, self._links)
+        _rank.run_rank(self._job, rank, self._resources)
 
-    def watch(self) -> Report:
+    def watch(self) -> RunReport:
         limit = max(self._job.timeout, _START_ALLOWANCE)
         in_time = self._wait(lambda: self._started or self._failed(), limit)
         if in_time:
             limit = self._job.timeout
             in_time = self._wait(lambda: self._failed() or self._ended(), limit)
         if in_time and not self._failed():
-            return Report(self._ranks)
+            return RunReport(self._ranks)
         if in_time:
             self._wait(lambda: not self._busy(), _GRACE)
         # What happens from here on is our doing, so it stays out of the report.
         states = [replace(state) for state in self._ranks]
         self._request_stacks(self._busy() if in_time else self._alive())
         for rank, state in enumerate(states):
-            state.stack = self._links.stack_file(rank).read_text(errors="replace")
+            state.stack = self._resources.stack_file(rank).read_text(errors="replace")
         for rank in self._busy():
             os.kill(self._ranks[rank].pid, signal.SIGKILL)
-        self._links.may_leave.let_go()
+        self._resources.may_leave.let_go()
         if in_time:
             self._wait(lambda: not self._alive(), _EXIT_ALLOWANCE)
-        return Report(states, hung_after=None if in_time else limit)
+        return RunReport(states, hung_after=None if in_time else limit)
 
     def _alive(self) -> list[int]:
         return [rank for rank, state in enumerate(self._ranks) if state.exit_code is None]
@@ -135,34 +142,31 @@ class _Supervisor:
                 # On another thread, the dump would race with the main thread moving on.
                 _linux.signal_main_thread(self._ranks[rank].pid, _rank.STACK_SIGNAL)
                 os.kill(self._ranks[rank].pid, signal.SIGCONT)
-            deadline = time.monotonic() + _STACK_ALLOWANCE
-            while asked and time.monotonic() < deadline:
-                time.sleep(0.01)
-                # The main thread comes last in a dump, and the rank's first frame last in that.
-                asked = [
-                    rank
-                    for rank in asked
-                    if b" in live\n" not in self._links.stack_file(rank).read_bytes()
-                ]
+            Deadline(_STACK_ALLOWANCE).poll(functools.partial(self._have_dumped, asked))
+
+    def _have_dumped(self, ranks: list[int]) -> bool:
+        """The main thread comes last in a dump, and the rank's first frame last in that."""
+        end = f" in {_rank.run_rank.__name__}\n".encode()
+        return all(end in self._resources.stack_file(rank).read_bytes() for rank in ranks)
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        deadline = Deadline(seconds)
         while True:
             if self._aborted:
                 raise EOFError
             self._update_ranks()
             if done():
                 return True
-            if (remaining := deadline - time.monotonic()) <= 0:
+            if deadline.expired:
                 return False
-            for key, _ in self._selector.select(min(remaining, 60)):
+            for key, _ in self._selector.select(min(deadline.remaining, 60)):
                 if key.fd == self._connection.fileno():
                     raise EOFError
-                if key.fd == self._links.all_ready.fd:
+                if key.fd == self._resources.all_ready.fd:
                     self._started = True
                     self._selector.unregister(key.fd)
-                elif key.fd == self._bell:
-                    os.read(self._bell, 4096)
+                elif key.fd == self._wakeup:
+                    os.read(self._wakeup, 4096)
                 else:
                     self._forward(key.fd)
 
@@ -174,7 +178,7 @@ class _Supervisor:
                 state.stopped = os.WIFSTOPPED(status)
                 if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                     state.exit_code = os.waitstatus_to_exitcode(status)
-            if state.outcome is None and (file := self._links.outcome_file(rank)).exists():
+            if state.outcome is None and (file := self._resources.outcome_file(rank)).exists():
                 state.outcome = pickle.loads(file.read_bytes())
 
     def _forward(self, descriptor: int) -> None:
@@ -186,7 +190,7 @@ class _Supervisor:
             self._selector.unregister(descriptor)
             del self._pipes[descriptor]
         if lines:
-            self._connection.send(Output(pipe.rank, pipe.stream, lines))
+            self._connection.send(RankOutput(pipe.rank, pipe.stream, lines))
 
     def flush_output(self) -> None:
         while self._pipes:

@@ -4,13 +4,16 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 import psutil
 import pytest
 
 from commcheck.testing._launch import launch
+
+PRELOAD = [
+    f"commcheck._cli.{name}" for name in ("main", "bench.launch.processes", "bench.launch.rank")
+]
 
 
 @dataclass
@@ -47,8 +50,10 @@ def bench(tmp_path):
             environment = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
 
         def command(rank):
+            from commcheck._cli.bench.launch import watchdog
             from commcheck._cli.main import main
 
+            watchdog._TICK_SECONDS = 0.05
             log = os.open(tmp_path / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log, stream.fileno())
@@ -64,13 +69,13 @@ def bench(tmp_path):
                 frozen = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
                 if frozen and len(list(tmp_path.glob("*.left"))) == ranks - 1:
                     process.kill()
-                time.sleep(0.02)
+                process.join(0.05)
             (tmp_path / f"{rank}.left").touch()
             return process.exitcode
 
         for marker in tmp_path.glob("*.left"):
             marker.unlink()
-        options = {"preload": ["commcheck._cli.bench.rank"], "timeout": 90}
+        options = {"preload": PRELOAD, "timeout": 90}
         statuses = (network.run if network else launch)(rank_main, ranks, init=False, **options)
         outputs = [(tmp_path / f"{rank}.log").read_text() for rank in range(ranks)]
         return Run(statuses, outputs, json.loads(report.read_text()) if report.exists() else None)

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commcheck._cli.bench import patterns
 from commcheck._cli.bench.catalog import DATATYPES
-from commcheck._cli.bench.tally import Tally
+from commcheck._cli.bench.latencies import Latencies
+from commcheck._cli.bench.measure import patterns
 
 CPU = torch.device("cpu")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -44,11 +44,11 @@ def test_300_ranks_reduce_exactly_in_the_type_itself(name, op, combine, monkeypa
 @seeded
 @given(st.lists(st.floats(0.1, 1e7), min_size=1, max_size=300))
 def test_merged_tallies_agree_with_sorting(times):
-    tally, other = Tally(), Tally()
-    tally.add_times(times[::2])
+    latencies, other = Latencies(), Latencies()
+    latencies.add_times(times[::2])
     other.add_times(times[1::2])
-    tally.merge(other)
-    summary = tally.summary()
+    latencies.merge(other)
+    summary = latencies.summary()
     p99 = sorted(times)[math.ceil(len(times) * 99 / 100) - 1]
     expected = (statistics.median(times), p99, max(times), statistics.fmean(times))
     assert (summary.median, summary.p99, summary.worst, summary.mean) == pytest.approx(

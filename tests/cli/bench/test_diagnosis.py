@@ -1,19 +1,20 @@
 """Verdicts from heartbeats, for jobs too large to start."""
 
-from commcheck._cli.bench.diagnosis import IN_CALL, WAITING, Heartbeat, Judge
+from commcheck._cli.bench.heartbeat import IN_CALL, WAITING, Heartbeat
+from commcheck._cli.bench.launch.diagnosis import HeartbeatMonitor
 
 RANKS, TIMEOUT = 1024, 10
 
 
 def verdict(describe, seconds=30):
     """`describe(rank, second)` gives the rank's step and state."""
-    judge = Judge(RANKS, "Slurm", TIMEOUT, grace=2)
+    monitor = HeartbeatMonitor(RANKS, "Slurm", TIMEOUT, grace=2)
     for second in range(seconds):
         beats = {}
         for rank in range(RANKS):
             step, state = describe(rank, second)
             beats[rank] = Heartbeat(second, f"node{rank // 8}", step, "all_reduce", state)
-        if ending := judge.observe(second, beats):
+        if ending := monitor.observe(second, beats):
             (finding,) = ending.findings
             return second, finding
     return None

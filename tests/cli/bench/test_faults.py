@@ -7,17 +7,24 @@ import time
 import psutil
 import pytest
 
-from patience import patiently
+from cli.bench.signals import count_time_from, touch_after
+from commcheck._cli.bench.launch import watchdog
 
 WORK = "--collective broadcast all_reduce -b 1K -e 1K -n 2"
 
 
-def in_all_reduce(victim, fault):
+def in_all_reduce(victim, fault, marker):
+    def strike(*_):
+        marker.touch()
+        fault()
+
     def prepare(rank):
         import torch.distributed as dist
 
+        count_time_from(watchdog, marker)
+        watchdog._GRACE_SECONDS = 0.75
         if rank == victim:
-            dist.all_reduce = lambda *_: fault()
+            dist.all_reduce = strike
 
     return prepare
 
@@ -47,10 +54,11 @@ def fail():
         (fail, "error", "ECC error"),
     ],
 )
-@patiently
-def test_the_rank_at_fault_is_named(bench, fault, kind, evidence, stretch=1):
-    timeout = 3600 if fault in (die, fail) else 1.5 * stretch  # those two need no time-out
-    run = bench(f"{WORK} -T {timeout}", ranks=3, prepare=in_all_reduce(1, fault))
+def test_the_rank_at_fault_is_named(bench, fault, kind, evidence, tmp_path):
+    timeout = 3600 if fault in (die, fail) else 1.5  # those two need no time-out
+    run = bench(
+        f"{WORK} -T {timeout}", ranks=3, prepare=in_all_reduce(1, fault, tmp_path / "struck")
+    )
     assert (run.statuses[0], run.statuses[2]) == (1, 1), run.output
     assert run.blamed() == [(kind, [1])]
     assert evidence in run.outputs[0]
@@ -58,32 +66,34 @@ def test_the_rank_at_fault_is_named(bench, fault, kind, evidence, stretch=1):
 
 
 @pytest.mark.parametrize(("fault", "hosts_store"), [(die, True), (freeze, True), (die, False)])
-@patiently
-def test_the_others_name_rank_0(bench, fault, hosts_store, stretch=1):
-    prepare = in_all_reduce(0, fault)
-    run = bench(f"{WORK} -T {1.5 * stretch}", prepare=prepare, rank_0_hosts_store=hosts_store)
+def test_the_others_name_rank_0(bench, fault, hosts_store, tmp_path):
+    prepare = in_all_reduce(0, fault, tmp_path / "struck")
+    run = bench(f"{WORK} -T 1.5", prepare=prepare, rank_0_hosts_store=hosts_store)
     assert run.statuses[1] == 1
     assert "error: rank 0 " in run.outputs[1]
     assert run.report and run.report["status"] == "incomplete"
 
 
-@patiently
-def test_fewer_ranks_join_than_the_launcher_promised(bench, stretch=1):
-    run = bench(f"{WORK} -T {stretch}", prepare=lambda rank: os.environ.update(WORLD_SIZE="4"))
+def test_fewer_ranks_join_than_the_launcher_promised(bench, tmp_path):
+    def prepare(rank):
+        os.environ["WORLD_SIZE"] = "4"
+        touch_after(watchdog.Watchdog, "stores", tmp_path / f"joined-{rank}")
+        count_time_from(watchdog, tmp_path / "joined-0", tmp_path / "joined-1")
+
+    run = bench(f"{WORK} -T 1", prepare=prepare)
     assert run.statuses == [1, 1]
     assert "only 2 of 4 ranks joined" in run.output and "ranks 2-3" in run.output
     assert run.blamed() == [("missing_rank", [2, 3])]
     assert (run.report["status"], run.report["results"]) == ("failed", [])
 
 
-@patiently
-def test_two_processes_claim_one_rank(bench, stretch=1):
-    run = bench(
-        f"{WORK} -T {5 * stretch}",
-        ranks=3,
-        prepare=lambda rank: os.environ.update(RANK=str(min(rank, 1))),
-        rank_0_hosts_store=True,
-    )
+def test_two_processes_claim_one_rank(bench, tmp_path):
+    def prepare(rank):
+        os.environ["RANK"] = str(min(rank, 1))
+        touch_after(watchdog.Watchdog, "_reject", tmp_path / "rejected")
+        count_time_from(watchdog, tmp_path / "rejected")
+
+    run = bench(f"{WORK} -T 3", ranks=3, prepare=prepare, rank_0_hosts_store=True)
     assert run.statuses == [1, 1, 1]
     assert "two processes claim rank 1" in run.output
 

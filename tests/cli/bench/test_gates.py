@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from commcheck._cli.bench import gates
-from commcheck._cli.bench.baseline import Baseline
+from commcheck._cli.bench.latencies import RankSummary
 from commcheck._cli.bench.plan import Case
-from commcheck._cli.bench.report import End, Job, Link, Pairs, Report, Result
-from commcheck._cli.bench.tally import Summary
+from commcheck._cli.bench.report import gates
+from commcheck._cli.bench.report.baseline import Baseline
+from commcheck._cli.bench.results import BenchJob, BenchReport, CaseResult, End, PairLink, Pairs
 
 CASES = [Case("broadcast", "float", None, 0, 1 << n, 1 << n - 2) for n in (3, 6, 9, 12, 21, 24)]
 BASELINE = Baseline(Path(), 2, "gloo", {(case, "plain"): 100 for case in CASES}, 1 << 20, 10.0)
@@ -14,12 +14,12 @@ BASELINE = Baseline(Path(), 2, "gloo", {(case, "plain"): 100 for case in CASES},
 
 def report(microseconds=(100,) * 6, link_gbs=10.0):
     ends = [End(name, name, [rank]) for rank, name in enumerate("ab")]
-    pairs = Pairs("hosts", ends, 1 << 20, 1, links=[Link(0, 1, 10.0), Link(1, 0, link_gbs)])
+    pairs = Pairs("hosts", ends, 1 << 20, 1, links=[PairLink(0, 1, 10.0), PairLink(1, 0, link_gbs)])
     results = {
-        (case, "plain"): Result.of(case, "plain", [Summary(9, *[time] * 5, 0, 0)] * 2, True)
+        (case, "plain"): CaseResult.of(case, "plain", [RankSummary(9, *[time] * 5, 0, 0)] * 2, True)
         for case, time in zip(CASES, microseconds, strict=True)
     }
-    return Report("", Job("", "gloo", None, {}, []), {}, [], pairs, results)
+    return BenchReport("", BenchJob("", "gloo", None, {}, []), {}, [], pairs, results)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from commcheck._cli.bench import join, measure, memory
 from commcheck._cli.bench.findings import Abort
-from commcheck._cli.bench.nccl_format import NcclTestsPrinter
+from commcheck._cli.bench.measure import join, memory, meter
+from commcheck._cli.bench.measure.calls import TimedCall
 from commcheck._cli.bench.options import parse_options
 from commcheck._cli.bench.placement import Placement
 from commcheck._cli.bench.plan import PLAIN, make_plan
-from commcheck._cli.bench.report import Job, Member, Report
-from commcheck._cli.bench.trials import Trial
+from commcheck._cli.bench.report.nccl_format import NcclTestsPrinter
+from commcheck._cli.bench.results import BenchJob, BenchReport, Member
 
 GIB = 1 << 30
 
@@ -49,9 +49,9 @@ def test_ranks_share_a_gpu_only_where_nccl_lets_them():
 def test_the_nccl_tests_format_shows_the_bus_id():
     gpu = SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)
     workload, plan = workload_and_plan("")
-    job = Job("", "nccl", None, {}, [Member(0, "a", 1, "cuda:3", "H100", join.bus_id(gpu))])
+    job = BenchJob("", "nccl", None, {}, [Member(0, "a", 1, "cuda:3", "H100", join.bus_id(gpu))])
     lines = []
-    report = Report("", job, vars(workload), [], None)
+    report = BenchReport("", job, vars(workload), [], None)
     NcclTestsPrinter(SimpleNamespace(print=lines.append), report, 1).header(plan)
     assert any(line.endswith("device  3 [0000:1b:00] H100") for line in lines)
 
@@ -74,15 +74,20 @@ def test_skew_after_a_barrier_is_timed_only_if_no_second_call_fits(monkeypatch, 
         gpu.ms, gpu.skew, gpu.calls = gpu.ms + gpu.skew + 1, 0, gpu.calls + 1
 
     def reset(buffers, size_bytes):
-        assert (buffers + 2) * size_bytes <= team.gpu_room
+        assert (buffers + 2) * size_bytes <= group.gpu_room
 
-    team = SimpleNamespace(on_gpu=True, gpu_room=80 * GIB, barrier=lambda: setattr(gpu, "skew", 8))
-    stage = SimpleNamespace(prepare=lambda _: Trial(call, lambda _: 1))
+    group = SimpleNamespace(on_gpu=True, gpu_room=80 * GIB, barrier=lambda: setattr(gpu, "skew", 8))
+    builder = SimpleNamespace(prepare=lambda _: TimedCall(call, lambda _: 1))
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(measure, "Stage", lambda *_: stage)
+    monkeypatch.setattr(meter, "CallBuilder", lambda *_: builder)
     workload, plan = workload_and_plan(f"-b {size} -e {size} -n 20")
-    memory.require_room(plan, team.gpu_room, 1, "")
-    space, pulse = SimpleNamespace(team=team, reset=reset), SimpleNamespace(advance=lambda: None)
-    summary = measure.Meter(workload, space, None, pulse, 1).measure(plan.cases[0], PLAIN).summary()
+    memory.require_room(plan, group.gpu_room, 1, "")
+    space, progress = (
+        SimpleNamespace(group=group, reset=reset),
+        SimpleNamespace(advance=lambda: None),
+    )
+    summary = (
+        meter.Meter(workload, space, None, progress, 1).measure(plan.cases[0], PLAIN).summary()
+    )
     assert (summary.iterations, summary.worst) == (20, worst_us)
     assert summary.wrong == gpu.calls  # so every call was verified

@@ -1,6 +1,7 @@
 import pytest
 
-from patience import patiently
+from cli.bench.signals import count_time_from
+from commcheck._cli.bench.measure import run as cycles
 
 QUICK = "-b 8 -e 300K -f 35000 -n 2 -w 0"
 
@@ -80,8 +81,7 @@ def test_one_wrong_element_in_one_timed_call_is_found_in_every_collective(bench)
     assert {result["wrong"] for result in plain if result["dtype"]} == {1}
 
 
-@patiently
-def test_a_soak_catches_a_rare_fault_and_keeps_one_row(bench, stretch=1):
+def test_a_soak_catches_a_rare_fault_and_keeps_one_row(bench, tmp_path):
     def prepare(rank):
         import itertools
 
@@ -91,15 +91,18 @@ def test_a_soak_catches_a_rare_fault_and_keeps_one_row(bench, stretch=1):
 
         def rarely_wrong(tensor, op):
             real(tensor, op)
-            tensor[0] += rank == 1 and next(calls) == 1
+            if rank == 1 and next(calls) == 1:
+                tensor[0] += 1
+                (tmp_path / "struck").touch()
 
+        count_time_from(cycles, tmp_path / "struck")
         dist.all_reduce = rarely_wrong
 
-    soak = f"--collective all_reduce -b 64 -e 64 -n 1 -w 0 --duration {600 * stretch}ms"
+    soak = "--collective all_reduce -b 64 -e 64 -n 1 -w 0 --duration 200ms"
     run = bench(soak, prepare=prepare)
     (result,) = run.report["results"]
     assert (result["wrong"], result["wrong_ranks"]) == (1, [1])
-    assert result["iterations"] > 1 and run.report["elapsed_s"] >= 0.6
+    assert result["iterations"] > 1 and run.report["elapsed_s"] >= 0.2
     assert run.statuses == [1, 1]
 
 
@@ -110,6 +113,7 @@ def test_the_nccl_tests_format(bench):
     assert [row[:5] for row in rows] == [
         [str(size), str(size // 8), "float", "none", "-1"] for size in (0, 4096, 1 << 20)
     ]
+    assert ["#", "out-of-place", "in-place"] in [line.split() for line in lines]
     names = next(line for line in lines if "redop" in line).split()
     assert " ".join(names) == "# size count type redop root" + " time algbw busbw #wrong" * 2
     for time, algbw, busbw, wrong in (rows[-1][5:9], rows[-1][9:]):

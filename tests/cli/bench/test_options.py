@@ -7,11 +7,11 @@ import pytest
 
 from commcheck._base.launcher import claims
 from commcheck._cli.bench import main
-from commcheck._cli.bench.baseline import read_baseline
 from commcheck._cli.bench.findings import Abort
+from commcheck._cli.bench.launch.discovery import launching_claim, under_launcher
 from commcheck._cli.bench.options import parse_options
-from commcheck._cli.bench.placement import launching_claim, under_launcher
 from commcheck._cli.bench.plan import make_plan
+from commcheck._cli.bench.report.baseline import read_baseline
 
 K, M = 1 << 10, 1 << 20
 SRUN = {
@@ -142,7 +142,7 @@ def test_srun_needs_no_wrapper(monkeypatch):
 @pytest.mark.parametrize("mpi", ["OMPI_COMM_WORLD", "PMI"])
 def test_the_step_of_mpiruns_daemons_gives_no_address(monkeypatch, mpi):
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr("commcheck._cli.bench.mpi.ask_pmix", lambda: None)
+    monkeypatch.setattr("commcheck._cli.bench.launch.mpi.ask_pmix", lambda: None)
     found = claims(SRUN | {f"{mpi}_RANK": "7", f"{mpi}_SIZE": "8", "MPI_LOCALRANKID": "0"})
     with pytest.raises(Abort, match="set MASTER_ADDR"):
         under_launcher(launching_claim(found), found, 1)

@@ -3,7 +3,7 @@
 import pytest
 
 import netns
-from patience import patiently
+from commcheck._cli.bench.measure import survey
 
 PAIRS = "--pairs --collective none -e 1M"
 
@@ -21,24 +21,25 @@ def corrupt(network, sender, receiver):
     network._add_rules(f"forward {rule}")
 
 
-@patiently
-def test_a_healthy_cluster_is_not_blamed(bench, network, stretch=1):
+def retest_briefly(rank):
+    survey._RETEST_SECONDS = 0.08  # one transfer on a slow link, four on the others
+
+
+def test_a_healthy_cluster_is_not_blamed(bench, network):
     for host in network.hosts:  # the links set the pace, not this machine's other work
-        network.throttle(host, megabits=800 // stretch)
+        network.throttle(host, megabits=300)
     run = bench(PAIRS, ranks=4, network=network)
     assert run.statuses == [0] * 4, run.output
     assert "4 ranks on 4 hosts" in run.output
     assert len(run.report["pairs"]["links"]) == 12
 
 
-@patiently
-def test_a_throttled_host_and_a_corrupting_link_are_told_apart(bench, network, stretch=1):
+def test_a_throttled_host_and_a_corrupting_link_are_told_apart(bench, network):
     hosts = network.hosts
-    network.heal()
     for host in hosts:
-        network.throttle(host, megabits=(200 if host is hosts[2] else 1000) // stretch)
+        network.throttle(host, megabits=100 if host is hosts[2] else 500)
     corrupt(network, hosts[1], hosts[3])
-    run = bench(PAIRS, ranks=4, network=network)
+    run = bench(PAIRS, ranks=4, network=network, prepare=retest_briefly)
     assert run.statuses == [1] * 4, run.output
     assert run.blamed() == [("corrupting_link", [1, 3]), ("slow_host", [2])]
     assert "corrupting link host1 -> host3" in run.output

@@ -8,12 +8,12 @@ from html import escape
 
 import pytest
 
+from commcheck._cli.bench.measure.survey import Receipt, Survey
 from commcheck._cli.bench.options import parse_options
 from commcheck._cli.bench.placement import Placement
 from commcheck._cli.bench.plan import make_plan
-from commcheck._cli.bench.recorder import Recorder
-from commcheck._cli.bench.report import Job, Member
-from commcheck._cli.bench.survey import Receipt, Survey
+from commcheck._cli.bench.report.recorder import Recorder
+from commcheck._cli.bench.results import BenchJob, Member
 from commcheck._cli.host import tell_apart
 
 
@@ -25,14 +25,14 @@ def record(*arguments, hosts=("a", "b")):
     survey = Survey(members, plan.pair_bytes, options.slow_below)
     recorder = Recorder(options)
     recorder.prepare(plan, Placement("Slurm", 0, len(hosts), 0, 1, "a", 1), "gloo")
-    recorder.start(Job("Slurm", "gloo", None, {}, members), plan, survey)
+    recorder.start(BenchJob("Slurm", "gloo", None, {}, members), plan, survey.pairs)
     for _ in survey.transfers():
         survey.record([Receipt(0.001, 0)] * len(hosts))
     return recorder.finish([])
 
 
 def test_a_page_that_cannot_be_drawn_fails_the_run_everywhere(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "commcheck._cli.bench.page", None)
+    monkeypatch.setitem(sys.modules, "commcheck._cli.bench.report.page", None)
     assert record("--html", tmp_path / "page.html", "-J", tmp_path / "report.json") == 1
     assert "FAILED: 1 finding\n  cannot write" in capsys.readouterr().out
     assert json.loads((tmp_path / "report.json").read_text())["status"] == "failed"

@@ -23,7 +23,7 @@ def srun_out_of_order(rank):
     )
 
 
-def test_ranks_meet_when_rank_0_is_not_on_the_first_node(bench):
+def test_ranks_join_when_rank_0_is_not_on_the_first_node(bench):
     with netns.Network(2) as network:
         run = bench("--collective broadcast -e 8 -n 2 -T 30", 2, srun_out_of_order, network)
     assert run.statuses == [0, 0], run.output

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from commcheck._cli.bench.links import blame, rounds
-from commcheck._cli.bench.report import Member
-from commcheck._cli.bench.survey import Receipt, Survey
+from commcheck._cli.bench.measure.survey import Receipt, Survey, rounds
+from commcheck._cli.bench.report.blame import blame
+from commcheck._cli.bench.results import Member, Pairs
 
 
-def judge(hosts, milliseconds=lambda pair: 1, wrong=lambda pair: 0):
+def monitor(hosts, milliseconds=lambda pair: 1, wrong=lambda pair: 0):
     survey = Survey([Member(rank, f"h{rank}", 1, "cpu", "") for rank in range(hosts)], 10**6, 0.5)
     for transfers in survey.transfers():
         receipts = [None] * hosts
@@ -32,29 +32,34 @@ def test_rounds_cover_each_pair_once_and_book_nobody_twice(ends):
 
 @pytest.mark.parametrize("hosts", [3, 4, 5, 32])
 def test_a_host_is_told_from_a_link(hosts):
-    assert judge(hosts, lambda pair: 5 if 1 in pair else 1) == [("slow_host", "h1")]
-    assert judge(hosts, lambda pair: 5 if pair[0] == 1 else 1) == [("slow_host", "h1")]
-    assert judge(hosts, lambda pair: 5 if {*pair} == {0, 2} else 1) == [("slow_link", "h0", "h2")]
-    assert judge(hosts, wrong=lambda pair: pair[1] == 2) == [("corrupting_host", "h2")]
-    assert judge(hosts, wrong=lambda pair: pair == [2, 0]) == [("corrupting_link", "h0", "h2")]
+    assert monitor(hosts, lambda pair: 5 if 1 in pair else 1) == [("slow_host", "h1")]
+    assert monitor(hosts, lambda pair: 5 if pair[0] == 1 else 1) == [("slow_host", "h1")]
+    assert monitor(hosts, lambda pair: 5 if {*pair} == {0, 2} else 1) == [("slow_link", "h0", "h2")]
+    assert monitor(hosts, wrong=lambda pair: pair[1] == 2) == [("corrupting_host", "h2")]
+    assert monitor(hosts, wrong=lambda pair: pair == [2, 0]) == [("corrupting_link", "h0", "h2")]
 
 
 @pytest.mark.parametrize("hosts", [5, 6, 16])
 def test_two_slow_hosts(hosts):
-    found = judge(hosts, lambda pair: 5 if {1, 3} & {*pair} else 1)
+    found = monitor(hosts, lambda pair: 5 if {1, 3} & {*pair} else 1)
     assert found == [("slow_host", "h1"), ("slow_host", "h3")]
 
 
 def test_two_hosts_can_only_show_a_link():
-    assert judge(2, lambda pair: 5 if pair[0] else 1) == [("slow_link", "h0", "h1")]
+    assert monitor(2, lambda pair: 5 if pair[0] else 1) == [("slow_link", "h0", "h1")]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_noise_blames_nobody(seed):
     noise = random.Random(seed)
-    assert judge(24, lambda pair: noise.choice([1, 1.2, 1.5, 4, 20])) == []
+    assert monitor(24, lambda pair: noise.choice([1, 1.2, 1.5, 4, 20])) == []
 
 
 def test_load_that_arrives_during_the_run_blames_nobody():
     transfers = itertools.count()
-    assert judge(4, lambda pair: 1 if next(transfers) < 20 else 4) == []
+    assert monitor(4, lambda pair: 1 if next(transfers) < 20 else 4) == []
+
+
+def test_the_progress_bar_counts_the_rounds_of_the_schedule():
+    for ends in range(2, 9):
+        assert Pairs("hosts", [None] * ends, 1, 1).rounds == 2 * len(rounds(ends))

@@ -1,9 +1,12 @@
-import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from cli.doctor.harness import COMMAND, Doctor, clean_environment
+
+SKIP_AHEAD = Path(__file__).with_name("skip_ahead.py")
 
 
 @pytest.fixture
@@ -12,10 +15,18 @@ def doctor(tmp_path):
 
     With `torch="..."`, that source stands in for torch. By default it raises at once, which saves
     2 s a process where torch is beside the point. `torch=None` leaves the real one.
+    `expire_at` names an event of skip_ahead.py at which the time-out ends.
     """
     started = []
 
-    def start(*arguments, torch="raise ImportError('no torch')", prefix=(), json=True, **variables):
+    def start(
+        *arguments,
+        torch="raise ImportError('no torch')",
+        prefix=(),
+        json=True,
+        expire_at=None,
+        **variables,
+    ):
         environment = clean_environment(**variables)
         if torch is not None:
             stand_in = tmp_path / f"torch-{len(started)}"
@@ -23,8 +34,9 @@ def doctor(tmp_path):
             (stand_in / "torch.py").write_text(torch)
             paths = [str(stand_in), *filter(None, [environment.get("PYTHONPATH")])]
             environment["PYTHONPATH"] = ":".join(paths)
+        command = [sys.executable, SKIP_AHEAD, expire_at, "doctor"] if expire_at else COMMAND
         process = Doctor(
-            [*map(str, [*prefix, *COMMAND, *arguments]), *(["--json"] if json else [])],
+            [*map(str, [*prefix, *command, *arguments]), *(["--json"] if json else [])],
             env=environment,
             cwd=tmp_path,
             stdout=subprocess.PIPE,
@@ -43,9 +55,7 @@ def doctor(tmp_path):
 @pytest.fixture
 def agent_store():
     """A real TCPStore, and the variables by which torchrun says that its agent hosts it."""
-    import torch.distributed as dist
+    from commcheck.testing._store import serve_on
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, 1, True, master_listen_fd=listener.detach())
-    yield store, {"port": port, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    store = serve_on()
+    return store, {"port": store.port, "TORCHELASTIC_USE_AGENT_STORE": "True"}

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from commcheck._cli.doctor.checks import run_checks
-from commcheck._cli.doctor.facts import Job
+from commcheck._cli.doctor.facts import JobFacts
 from commcheck._cli.doctor.launch import identity
 
 COMMAND = [sys.executable, "-m", "commcheck", "doctor"]
@@ -72,8 +72,8 @@ def member(rank=0, size=1, host="node-a", environ=None, **sections):
     return facts | {"host": host, "network_id": host} | sections
 
 
-def check(*members, prefix="", backend="auto", met=True):
-    findings = run_checks(Job(list(members), met, backend))
+def check(*members, prefix="", backend="auto", merged=True):
+    findings = run_checks(JobFacts(list(members), merged, backend))
     return [finding for finding in findings if finding.check.startswith(prefix)]
 
 

@@ -14,11 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import commcheck._cli.doctor
 from cli.doctor.harness import DEADLINE, clean_environment, free_port, words
-from commcheck._cli import doctor as _doctor
 from commcheck._cli.doctor.options import parse_options
 from commcheck._cli.doctor.redact import redact
-from patience import patiently
 from waiting import has_ended, wait_for
 
 
@@ -82,9 +81,12 @@ def test_a_python_without_memfd_create_as_condas_is(doctor, tmp_path):
     assert doctor(PYTHONPATH=tmp_path).result().problems() == {"torch.import"}
 
 
-@patiently
-def test_a_hang_in_torch_is_reported_with_its_place(doctor, stretch=1):
-    result = doctor("--timeout", f"{stretch}s", torch="import time\ntime.sleep(1000)").result()
+def test_a_hang_in_torch_is_reported_with_its_stack(doctor, tmp_path):
+    hang = "import time\nopen('hung', 'w').close(); time.sleep(1000)"
+    process = doctor(torch=hang, expire_at="SIGUSR2")
+    wait_for((tmp_path / "hung").exists)
+    process.send_signal(signal.SIGUSR2)
+    result = process.result()
     assert "import torch did not finish" in words(result.one("torch.import"))
     assert 'torch.py", line 2' in words(result.one("torch.import"))
     assert not result.all("run.incomplete")
@@ -157,7 +159,7 @@ def test_addresses_survive_redaction():
 )
 def test_bad_usage_exits_2_with_the_cause(arguments, cause, capsys):
     with pytest.raises(SystemExit) as stop:
-        _doctor.main(arguments)
+        commcheck._cli.doctor.main(arguments)
     assert stop.value.code == 2
     assert cause in capsys.readouterr().err
 
@@ -171,7 +173,9 @@ def test_options_as_people_type_them():
 
 
 def test_the_manual_lists_every_check():
-    source = "".join(path.read_text() for path in Path(_doctor.__file__).parent.rglob("*.py"))
+    source = "".join(
+        path.read_text() for path in Path(commcheck._cli.doctor.__file__).parent.rglob("*.py")
+    )
     areas = "launcher|ranks|master|network|gpu|resources|environment|import|hosts|dir|run|torch"
     names = set(re.findall(rf'"((?:{areas}|collectives)\.[a-z-]+)"', source)) - {"torch.cuda"}
     manual = (Path(__file__).parents[3] / "docs" / "doctor.md").read_text()
@@ -179,13 +183,16 @@ def test_the_manual_lists_every_check():
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("redirection", ["| true", ">&-"])
-def test_a_report_that_nobody_reads(redirection):
+@pytest.mark.parametrize(("redirection", "status"), [("| true", 0), (">&-", 1)])
+def test_a_report_that_nobody_reads_still_gives_its_verdict(redirection, status, tmp_path):
+    if status:
+        (tmp_path / "torch.py").write_text("raise ImportError")
     script = f'set -o pipefail; "$0" -m commcheck doctor --timeout 150 {redirection}'
     done = subprocess.run(
         ["bash", "-c", script, sys.executable],
-        env=clean_environment(),
+        env=clean_environment(PYTHONPATH=tmp_path),
+        timeout=DEADLINE,
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (status, "")

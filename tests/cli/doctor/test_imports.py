@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from cli.doctor.harness import words
-from patience import patiently
 
 # Like protobuf, each copy aborts if it finds its descriptors already registered.
 REGISTRY = """
@@ -82,15 +81,15 @@ def test_a_crash_in_one_order_only(doctor, tmp_path, order, severity):
     assert crash["fix"].endswith("which works: late, early.")
 
 
-@patiently
-def test_a_hang_is_narrowed_down_and_a_slow_import_is_not_a_hang(doctor, tmp_path, stretch=1):
+def test_a_hang_is_narrowed_down_and_a_slow_import_is_not_a_hang(doctor, tmp_path):
     (tmp_path / "holder.py").write_text("")
     (tmp_path / "waiter.py").write_text(
         "import sys, time\nwhile 'holder' in sys.modules: time.sleep(1)"
     )
-    (tmp_path / "slow.py").write_text(f"import time; time.sleep({1.5 * stretch})")
-    hung = doctor("--timeout", 4 * stretch, "--import", "csv", "holder", "waiter")
-    slow = doctor("--timeout", 4 * stretch, "--import", "slow")
+    # Doctor asks for the stack of an import that it suspects, and the signal ends the pause.
+    (tmp_path / "slow.py").write_text("import signal; signal.pause()")
+    hung = doctor("--import", "csv", "holder", "waiter", expire_at="working order")
+    slow = doctor("--import", "slow", expire_at="working order")
     hang = hung.result().one("import.hang")
     assert hang["message"] == "import waiter did not finish after import holder"
     assert 'waiter.py", line 2' in words(hang)

@@ -1,11 +1,13 @@
-"""Launcher variables, and who comes to the meeting."""
+"""Launcher variables, and which ranks come."""
 
+import signal
+
+import psutil
 import pytest
 
 import netns
 from cli.doctor.harness import check, free_port, member, rank_variables, verdicts, words
-from patience import patiently
-from waiting import wait_for
+from waiting import has_ended, wait_for
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
 
@@ -22,7 +24,7 @@ def srun(rank, size, per_node):
 
 
 def launcher_findings(environ):
-    return check(member(environ=environ), prefix="launcher", met=False)
+    return check(member(environ=environ), prefix="launcher", merged=False)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_under_srun_the_first_node_is_the_master():
     assert "MASTER_ADDR=gpu07 and MASTER_PORT=29500" in finding.message
 
 
-def test_ranks_meet_when_rank_0_is_not_on_the_first_node(doctor):
+def test_ranks_join_when_rank_0_is_not_on_the_first_node(doctor):
     with netns.Network(2) as net:
         step = {"SLURM_STEP_NODELIST": "host[0-1]"}
         ranks = [
@@ -128,14 +130,19 @@ def test_two_processes_claim_rank_0(doctor):
     assert leader.one("ranks.absent")["ranks"] == [1]
 
 
-@patiently
-def test_absent_ranks_are_named_and_stale_keys_do_no_harm(doctor, agent_store, stretch=1):
-    _, agent = agent_store
+def test_absent_ranks_are_named_and_stale_keys_do_no_harm(doctor, agent_store):
+    store, agent = agent_store
     first = [doctor(**rank_variables(rank, 2, **agent)) for rank in range(2)]
     assert [process.result().status for process in first] == [1, 1]
     # The earlier deadline rules, and rank 2 first meets the keys of the run before.
-    follower = doctor("--timeout", 1.5 * stretch, **rank_variables(2, 5, **agent))
-    leader = doctor("--timeout", 1000, **rank_variables(0, 5, **agent)).result()
+    follower = doctor("--timeout", 100, **rank_variables(2, 5, **agent))
+    arrivals = f"commcheck/doctor/1/{store.get('commcheck/doctor/1/leader').decode()}/arrivals"
+    wait_for(lambda: store.get(arrivals).count(b"\n") == 3)
+    process = doctor("--timeout", 1000, expire_at="SIGUSR2", **rank_variables(0, 5, **agent))
+    for each in (follower, process):  # until its import of torch has failed
+        wait_for(lambda pid=each.pid: any(map(has_ended, psutil.Process(pid).children())))
+    process.send_signal(signal.SIGUSR2)
+    leader = process.result()
     assert leader.one("ranks.absent")["ranks"] == [1, 3, 4]
     assert leader.one("torch.import")["ranks"] == [0, 2]
     assert follower.result().stdout == ""
@@ -154,9 +161,10 @@ def test_a_duplicate_that_comes_late_is_still_counted(doctor, agent_store, tmp_p
     assert leader.result().one("ranks.duplicate")["ranks"] == [1]
 
 
-@patiently
-def test_without_rank_0_each_rank_reports_alone(doctor, agent_store, stretch=1):
-    ranks = [doctor("--timeout", stretch, **rank_variables(r, 3, **agent_store[1])) for r in (1, 2)]
+def test_without_rank_0_each_rank_reports_alone(doctor, agent_store):
+    ranks = [
+        doctor(expire_at="first attempt", **rank_variables(r, 3, **agent_store[1])) for r in (1, 2)
+    ]
     for rank, process in enumerate(ranks, start=1):
         result = process.result()
         assert not result.report["merged"]

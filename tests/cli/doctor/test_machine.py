@@ -38,7 +38,7 @@ def test_usual_limits_warn_only_where_they_matter():
     rdma = usual | {"rdma_devices": ["mlx5_0"]}
     assert verdicts(check(member(system=rdma))) == [("resources.memlock", "warning")]
     assert check(member(system=rdma | {"locked_memory": -1})) == []
-    large = check(member(size=1024, system=usual), met=False)
+    large = check(member(size=1024, system=usual), merged=False)
     assert verdicts(large) == [("resources.descriptors", "failure")]
 
 

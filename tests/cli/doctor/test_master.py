@@ -9,8 +9,7 @@ import pytest
 
 import netns
 from cli.doctor.harness import free_port, rank_variables, words
-from commcheck._cli.doctor.store_client import StoreClient
-from patience import patiently
+from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient
 
 
 @pytest.fixture
@@ -41,8 +40,7 @@ def echo(connection):
     connection.sendall(connection.recv(100))
 
 
-@patiently
-def test_each_thing_at_the_port_is_told_apart(doctor, listener, agent_store, stretch=1):
+def test_each_thing_at_the_port_is_told_apart(doctor, listener, agent_store):
     store, agent = agent_store
     keys = store.num_keys()
     ports = {
@@ -52,8 +50,10 @@ def test_each_thing_at_the_port_is_told_apart(doctor, listener, agent_store, str
         "not-a-store": listener(echo),
         "other-store": agent["port"],
     }
-    timeout = f"--timeout={1.5 * stretch}"
-    ranks = {s: doctor(timeout, **rank_variables(1, 2, port)) for s, port in ports.items()}
+    ranks = {
+        s: doctor(expire_at="first attempt", **rank_variables(1, 2, port))
+        for s, port in ports.items()
+    }
     for state, process in ranks.items():
         result = process.result()
         assert result.status == 1
@@ -71,9 +71,7 @@ def test_rank_0_names_who_holds_its_port(doctor, listener, size):
     assert "not a c10d store" in words(result.one("master.port-taken"))
 
 
-@patiently
-def test_faults_of_the_network(doctor, stretch=1):
-    timeout = f"--timeout={1.5 * stretch}"
+def test_faults_of_the_network(doctor):
     with netns.Network(2) as net:
         a, b = net.hosts
         net.partition(a)
@@ -86,7 +84,9 @@ def test_faults_of_the_network(doctor, stretch=1):
             "unreachable": f"{netns.SUBNET}.99",
         }
         ranks = {
-            state: doctor(timeout, prefix=b.prefix, **rank_variables(1, 2, 29500, address))
+            state: doctor(
+                expire_at="first attempt", prefix=b.prefix, **rank_variables(1, 2, 29500, address)
+            )
             for state, address in addresses.items()
         }
         for state, process in ranks.items():
@@ -98,7 +98,7 @@ def test_faults_of_the_network(doctor, stretch=1):
 def test_our_client_and_torchs_agree(agent_store):
     store, agent = agent_store
     with socket.create_connection(("127.0.0.1", agent["port"]), 30) as connection:
-        client = StoreClient(connection)
+        client = RawStoreClient(connection)
         assert client.get("key") is None
         client.set("key", b"a" * 100_000)
         client.append("key", b"b")

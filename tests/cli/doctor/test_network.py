@@ -1,23 +1,40 @@
 """Jobs that work on one host and hang on two."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import netns
 from cli.doctor.harness import check, member, rank_variables, verdicts, words
 from commcheck._cli.doctor.interfaces import nccl_addresses, nccl_matches
-from commcheck._cli.envelope import unseal
+from commcheck._cli.doctor.rendezvous.exchange import unseal
+from commcheck.testing._linux import enter_namespaces
+from commcheck.testing._store import serve_on
 
 NO_IFNAME = ["env", "--unset=GLOO_SOCKET_IFNAME"]
 
 
-def start_job(doctor, hosts, *arguments, wrap=lambda rank: [], torch_everywhere=False):
-    """One rank a host. Rank 0 needs torch for the store."""
+def store_on(host):
+    """Served by this process, which spares rank 0 the import of torch."""
+
+    def serve():
+        enter_namespaces(host.pid, "net")  # this thread alone
+        return serve_on(socket.create_server((host.address, 29500)))
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(serve).result()
+
+
+def start_job(doctor, hosts, *arguments, wrap=lambda rank: [], real_torch=False):
+    """One rank a host."""
+    _store = None if real_torch else store_on(hosts[0])
     processes = [
         doctor(
             *arguments,
             prefix=[*host.prefix, *wrap(rank)],
             **rank_variables(rank, len(hosts), 29500, hosts[0].address),
-            **({"torch": None} if torch_everywhere or rank == 0 else {}),
+            **({"torch": None} if real_torch else {"TORCHELASTIC_USE_AGENT_STORE": "True"}),
         )
         for rank, host in enumerate(hosts)
     ]
@@ -29,7 +46,7 @@ def start_job(doctor, hosts, *arguments, wrap=lambda rank: [], torch_everywhere=
 def test_two_healthy_hosts(doctor, tmp_path):
     with netns.Network(2) as net:
         result = start_job(
-            doctor, net.hosts, "--dir", tmp_path, wrap=lambda _: NO_IFNAME, torch_everywhere=True
+            doctor, net.hosts, "--dir", tmp_path, wrap=lambda _: NO_IFNAME, real_torch=True
         )
     assert result.report["findings"] == []
     assert result.report["collectives"] == "passed"
@@ -80,7 +97,7 @@ def test_findings_that_change_on_the_way_name_their_rank(doctor, agent_store, tm
     leader = doctor(torch=gated, **rank_variables(0, 2, **agent))
     follower = doctor(**rank_variables(1, 2, **agent))
     prefix = f"commcheck/doctor/1/{store.get('commcheck/doctor/1/leader').decode()}"
-    key = f"{prefix}/facts/{unseal(store.get(f'{prefix}/roster'))['ids'][1]}"
+    key = f"{prefix}/facts/{unseal(store.get(f'{prefix}/roster'), 'roster')['ids'][1]}"
     posted = bytearray(store.get(key))
     posted[len(posted) // 2] ^= 1
     store.set(key, bytes(posted))

@@ -1,4 +1,7 @@
-"""commcheck-bench. Nothing imports torch until the options and the launch are known to be good."""
+"""commcheck-bench: `launch` runs `measure` on each rank, and rank 0 hands results to `report`.
+
+The modules here are what those share. Nothing imports torch until the options are known to be good.
+"""
 
 import signal
 import sys
@@ -12,7 +15,7 @@ def main(argv: list[str]) -> int:
     options = parse_options(argv)
     escape_unencodable_output()
     try:
-        from commcheck._cli.bench.launch import launch
+        from commcheck._cli.bench.launch.processes import launch
 
         return launch(options)
     except Abort as abort:

@@ -17,7 +17,7 @@ _EXIT_STATUS = {USAGE: 2, INTERRUPTED: 128 + signal.SIGINT, TERMINATED: 128 + si
 
 
 @dataclass(frozen=True)
-class Finding:
+class BenchFinding:
     kind: str
     message: str
     ranks: Sequence[int] = ()
@@ -33,9 +33,9 @@ class Abort(Exception):
 
     def __init__(self, kind: str, message: str, ranks: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.finding = Finding(kind, message, ranks)
+        self.finding = BenchFinding(kind, message, ranks)
 
 
-def exit_status(findings: Iterable[Finding]) -> int:
+def exit_status(findings: Iterable[BenchFinding]) -> int:
     """A fault that was found outranks an interruption."""
     return min((finding.exit_status for finding in findings), default=0)

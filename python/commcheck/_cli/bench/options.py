@@ -67,7 +67,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchOptions:
     workload: Workload
     nproc: int | None
     ranks_per_process: int | None
@@ -83,7 +83,7 @@ class Options:
     slow_below: float
 
 
-def parse_options(argv: list[str]) -> Options:
+def parse_options(argv: list[str]) -> BenchOptions:
     parser = _parser()
     given = parser.parse_args(without_line_ends(argv))
     like_nccl_tests = given.format == NCCL_TESTS
@@ -111,7 +111,7 @@ def parse_options(argv: list[str]) -> Options:
     if given.ngpus is None and given.nthreads > 1:
         given.ranks_per_process = given.nthreads
     given.workload = Workload(**{f.name: getattr(given, f.name) for f in fields(Workload)})
-    return Options(**{f.name: getattr(given, f.name) for f in fields(Options)})
+    return BenchOptions(**{f.name: getattr(given, f.name) for f in fields(BenchOptions)})
 
 
 def _first_gpu() -> int | None:

@@ -36,7 +36,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     cases: list[Case]
     skipped: list[str]
     """Why some of what was asked for cannot run."""
@@ -44,7 +44,7 @@ class Plan:
     """The size of a transfer between a pair; 0 without --pairs."""
 
 
-def make_plan(workload: Workload, ranks: int, on_gpu: bool) -> Plan:
+def make_plan(workload: Workload, ranks: int, on_gpu: bool) -> BenchPlan:
     if workload.root is not None and workload.root >= ranks:
         raise Abort(USAGE, f"-r {workload.root}: the ranks are 0 to {ranks - 1}")
     if workload.pairs and ranks < 2:
@@ -70,7 +70,7 @@ def make_plan(workload: Workload, ranks: int, on_gpu: bool) -> Plan:
             _limit(len(cases))
     if skipped and not cases:
         raise Abort(USAGE, "; ".join(skipped))
-    return Plan(cases, list(skipped), _pair_bytes(workload, on_gpu))
+    return BenchPlan(cases, list(skipped), _pair_bytes(workload, on_gpu))
 
 
 def variants(case: Case, workload: Workload) -> tuple[str, ...]:

@@ -1,21 +1,24 @@
 """`commcheck doctor`: say why a job cannot start.
 
-Probes (`probes/`) collect facts in child processes, the ranks pool them in the job's store, and
-checks (`checks/`) turn facts into findings. This process never imports torch.
+Probes (`probes/`) collect facts in child processes, the ranks pool them in the job's store
+(`rendezvous/`), and checks (`checks/`) turn facts into findings.
+
+This process never imports torch.
 """
 
 import signal
 import threading
 
+from commcheck._base.threads import start_thread
 from commcheck._cli.command_line import escape_unencodable_output
-from commcheck._cli.doctor.clock import PRINT_GRACE, Clock
+from commcheck._cli.doctor.deadline import PRINT_GRACE, RunDeadline
 from commcheck._cli.doctor.options import parse_options
 
 
 def main(argv: list[str]) -> int:
     options = parse_options(argv)
     escape_unencodable_output()
-    clock = Clock(options.timeout)
+    deadline = RunDeadline(options.timeout)
     from commcheck._cli.doctor.examination import Examination  # `--help` need not wait for this
 
     signals: list[int] = []
@@ -25,11 +28,10 @@ def main(argv: list[str]) -> int:
         for number in (signal.SIGINT, signal.SIGTERM)
         if threading.current_thread() is threading.main_thread()
     }
-    examination = Examination(options, clock)
+    examination = Examination(options, deadline)
     try:
-        worker = threading.Thread(target=examination.run, daemon=True)
-        worker.start()
-        clock.wait(lambda: signals or not worker.is_alive(), PRINT_GRACE)
+        worker = start_thread(examination.run)
+        deadline.wait_for(lambda: signals or not worker.is_alive(), PRINT_GRACE)
         return examination.conclude(signal.Signals(signals[0]).name if signals else None)
     finally:
         examination.close()

@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,8 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from commcheck._cli.doctor.clock import PRINT_GRACE, Clock
-from commcheck._cli.doctor.facts import Fault
+from commcheck._base.deadline import Deadline
+from commcheck._cli.doctor.deadline import PRINT_GRACE, RunDeadline
+from commcheck._cli.doctor.facts import ProbeFault
 
 _SERVER = Path(__file__).parent / "probes" / "server.py"
 _OUTPUT_BYTES = 16384
@@ -27,12 +29,12 @@ _MFD_CLOEXEC = 1
 class ProbeServer:
     """An interpreter that imports `preload` once and forks for each probe."""
 
-    def __init__(self, clock: Clock, preload: str = "") -> None:
+    def __init__(self, deadline: RunDeadline, preload: str = "") -> None:
         self.preload = preload
         self.output = _file_in_memory()
         self._lock = threading.Lock()
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        lifetime = int(clock.left(PRINT_GRACE)) + 2
+        lifetime = int(deadline.left(PRINT_GRACE)) + 2
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-B", _SERVER, str(theirs.fileno()), str(lifetime), preload],
@@ -57,10 +59,10 @@ class ProbeServer:
         with self._lock:
             self._channel.close()
 
-    def close(self, patience: float = _SHUTDOWN_SECONDS) -> None:
+    def close(self, seconds: float = _SHUTDOWN_SECONDS) -> None:
         self.hang_up()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
+            self.process.wait(seconds)
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
             # A process stuck in a driver or on NFS cannot be reaped.
@@ -95,7 +97,7 @@ class Probe:
     def stop(self) -> None:
         self._signal(signal.SIGKILL)
 
-    def fault(self) -> Fault | None:
+    def fault(self) -> ProbeFault | None:
         """What went wrong, taking a probe that still runs for hung. None if it ended well."""
         state = self._state()
         status = state.get("_status", self._server.process.poll())
@@ -107,17 +109,19 @@ class Probe:
         if not started:
             step = f"import {self._server.preload}" if self._server.preload else "starting Python"
         if status is None:
-            return Fault(step=step, kind="hang", how="did not finish", output=self._stack(output))
+            return ProbeFault(
+                step=step, kind="hang", how="did not finish", output=self._stack(output)
+            )
         if "_error" in state:
             first, *rest = state["_error"].strip().splitlines()
-            return Fault(
+            return ProbeFault(
                 step=step, kind="error", how=f"raised {first}", output=rest[:_OUTPUT_LINES]
             )
         if status < 0:
             how = f"crashed with {_signal_name(-status)}"
         else:
             how = f"ended the process with status {status}"
-        return Fault(step=step, kind="crash", how=how, output=_lines(output)[-_OUTPUT_LINES:])
+        return ProbeFault(step=step, kind="crash", how=how, output=_lines(output)[-_OUTPUT_LINES:])
 
     def _state(self) -> dict[str, Any]:
         text = os.pread(self.events, os.fstat(self.events).st_size, 0)
@@ -135,7 +139,8 @@ class Probe:
         """The innermost frames of a hung probe, leaving out the import machinery and doctor."""
         before = os.fstat(output).st_size
         self._signal(signal.SIGUSR1)
-        time.sleep(0.05)
+        last = re.compile(rf'{_SERVER.name}", line \d+ in <module>')
+        Deadline(0.1).poll(lambda: any(map(last.search, _lines(output, before))))
         frames = [line.strip() for line in _lines(output, before) if line.startswith("  File ")]
         ours = ("<frozen ", "importlib/__init__.py", str(_SERVER.parent))
         return [frame for frame in frames if not any(part in frame for part in ours)][:3]

@@ -1,24 +1,28 @@
-"""The course of a run: probe, meet, check across hosts, run collectives, report."""
+"""The course of a run: probe, pool the facts, check across hosts, run collectives, report."""
 
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from commcheck._cli.doctor import links
+from commcheck._base.threads import Future
 from commcheck._cli.doctor.checks import blocks_collectives, run_checks
 from commcheck._cli.doctor.checks.launcher import own_variables_fail
-from commcheck._cli.doctor.clock import COLLECTIVES_GRACE, CROSS_CHECK_GRACE, FACTS_GRACE, Clock
-from commcheck._cli.doctor.facts import Facts, Job, Section
-from commcheck._cli.doctor.findings import FAILURE, Finding
+from commcheck._cli.doctor.deadline import (
+    COLLECTIVES_GRACE,
+    CROSS_CHECK_GRACE,
+    FACTS_GRACE,
+    RunDeadline,
+)
+from commcheck._cli.doctor.facts import Facts, JobFacts, Section
+from commcheck._cli.doctor.findings import FAILURE, DoctorFinding
 from commcheck._cli.doctor.launch import identity
 from commcheck._cli.doctor.local import LocalProbes
-from commcheck._cli.doctor.master import Master
-from commcheck._cli.doctor.meeting import Meeting, MeetingError
-from commcheck._cli.doctor.options import Options
+from commcheck._cli.doctor.options import DoctorOptions
 from commcheck._cli.doctor.redact import redact
+from commcheck._cli.doctor.rendezvous import links
+from commcheck._cli.doctor.rendezvous.exchange import DamagedError, ExchangeError, FactExchange
+from commcheck._cli.doctor.rendezvous.master import Master
 from commcheck._cli.doctor.report import print_report
-from commcheck._cli.envelope import DamagedError
 
 _CROSS_CHECK_SECONDS = 4.0  # allows for two lost connection requests
 # Once a rank's own variables show that the job is wrong, the full time-out would add little.
@@ -27,13 +31,13 @@ _DOOMED_WAIT_FOR_RANKS = 5.0
 
 
 class Examination:
-    def __init__(self, options: Options, clock: Clock) -> None:
+    def __init__(self, options: DoctorOptions, deadline: RunDeadline) -> None:
         self._options = options
-        self._clock = clock
+        self._deadline = deadline
         self._me = identity()
         self._launch = self._me["launch"]
-        self._local = LocalProbes(self._me, options, clock)
-        self._master = Master(self._launch, clock, self._local.plain)
+        self._local = LocalProbes(self._me, options, deadline)
+        self._master = Master(self._launch, deadline, self._local.plain)
         self._own: Facts = {}
         self._status: int | None = None
         self._obstacle: str | None = "the store stopped answering, or this host stalled"
@@ -47,7 +51,7 @@ class Examination:
             else:
                 self._run_together()
             self._obstacle = None
-        except MeetingError as error:
+        except ExchangeError as error:
             self._obstacle = str(error)
         except DamagedError as error:
             self._obstacle = f"the network corrupts data: {error}"
@@ -62,7 +66,7 @@ class Examination:
         if self._status is not None:
             return self._status
         own = self._own or self._local_facts(count_hangs=not signal_name)
-        job = self._job([redact(self._me | own)], met=False)
+        job = self._job([redact(self._me | own)], merged=False)
         obstacle = f"doctor received {signal_name}" if signal_name else self._obstacle
         return self._report(job, [_cut_short(redact(obstacle)).at(job.members)] if obstacle else [])
 
@@ -80,45 +84,45 @@ class Examination:
         self._report(job)
 
     def _look_at_master(self) -> None:
-        """With nobody to meet, see whether a job could use the address."""
+        """With no other rank, see whether a job could use the address."""
         self._master.resolve()
         if not self._master.is_this_host or not self._master.port_is_free():
             self._master.attempt()
 
     def _run_together(self) -> None:
-        if not (meeting := self._reach_meeting()):
+        if not (exchange := self._reach_store()):
             return
-        many_hosts = meeting.join(self._patience(_DOOMED_WAIT_FOR_RANKS))
+        many_hosts = exchange.join(self._longest_wait(_DOOMED_WAIT_FOR_RANKS))
         self._local.wait()
         self._own = self._local_facts()
         if many_hosts:
             self._own["listeners"] = links.listen(self._me | self._own)
 
-        def job() -> Job:
-            return self._job(meeting.members)
+        def job() -> JobFacts:
+            return self._job(exchange.members)
 
-        def exchange(name: str, facts: Facts, decide: Any, grace: float) -> Any:
-            return meeting.round(name, redact(facts), decide, grace)
+        def pool(name: str, facts: Facts, decide: Any, grace: float) -> Any:
+            return exchange.round(name, redact(facts), decide, grace)
 
-        plan = exchange("facts", self._own, lambda: _plan_cross_checks(job()), FACTS_GRACE)
-        backend = exchange(
+        plan = pool("facts", self._own, lambda: _plan_cross_checks(job()), FACTS_GRACE)
+        backend = pool(
             "cross",
             self._cross_check(plan),
             lambda: self._can_run_collectives(job()) and job().backend,
             CROSS_CHECK_GRACE,
         )
-        store = [self._launch["address"], self._launch["port"], meeting.prefix]
+        store = [self._launch["address"], self._launch["port"], exchange.prefix]
         outcome = self._collectives(backend, store) if backend else Facts()
         # Rank 0 prints before any rank exits, since a launcher then ends the rest.
-        self._status = exchange(
+        self._status = pool(
             "end",
             outcome,
-            lambda: self._report(self._job(meeting.members + meeting.latecomers())),
+            lambda: self._report(self._job(exchange.members + exchange.latecomers())),
             COLLECTIVES_GRACE,
         )
-        meeting.leave()
+        exchange.leave()
 
-    def _reach_meeting(self) -> Meeting | None:
+    def _reach_store(self) -> FactExchange | None:
         launch = self._launch
         if launch["rank"] is None or not launch["address"] or not launch["port"]:
             return None
@@ -128,10 +132,10 @@ class Examination:
             probe = self._master.store_probe
             if probe and "port" not in probe.facts():
                 return None
-        store = self._master.connect(self._patience(_DOOMED_WAIT_FOR_STORE))
-        return Meeting(store, redact(self._me), self._clock) if store else None
+        store = self._master.connect(self._longest_wait(_DOOMED_WAIT_FOR_STORE))
+        return FactExchange(store, redact(self._me), self._deadline) if store else None
 
-    def _patience(self, if_doomed: float) -> float:
+    def _longest_wait(self, if_doomed: float) -> float:
         return if_doomed if own_variables_fail(self._me) else math.inf
 
     def _local_facts(self, count_hangs: bool = True) -> Facts:
@@ -144,14 +148,14 @@ class Examination:
         return facts
 
     def _cross_check(self, plan: Section) -> Facts:
-        seconds = max(0.3, min(_CROSS_CHECK_SECONDS, self._clock.left(CROSS_CHECK_GRACE)))
-        with ThreadPoolExecutor(1) as pool:
-            broken = pool.submit(links.find_broken, plan["links"], self._me["id"], seconds)
-            unshared = self._local.find_unshared(plan["writers"], seconds)
+        seconds = max(0.3, min(_CROSS_CHECK_SECONDS, self._deadline.left(CROSS_CHECK_GRACE)))
+        broken = Future(lambda: links.find_broken(plan["links"], self._me["id"], seconds))
+        unshared = self._local.find_unshared(plan["writers"], seconds)
+        broken.wait(math.inf)
         return Facts(broken_links=broken.result(), unshared=unshared)
 
-    def _can_run_collectives(self, job: Job) -> bool:
-        in_time = self._clock.left(COLLECTIVES_GRACE) > 1.5
+    def _can_run_collectives(self, job: JobFacts) -> bool:
+        in_time = self._deadline.left(COLLECTIVES_GRACE) > 1.5
         return in_time and not any(blocks_collectives(finding) for finding in run_checks(job))
 
     def _collectives(self, backend: str, store: list[Any] | None) -> Facts:
@@ -161,27 +165,27 @@ class Examination:
             store=store,
             rank=self._me["rank"],
             size=self._launch["size"],
-            device=self._own["gpu"].get("own", 0),
-            seconds=self._clock.left(COLLECTIVES_GRACE) - 0.5,
+            gpu=self._own["gpu"].get("own", 0),
+            seconds=self._deadline.left(COLLECTIVES_GRACE) - 0.5,
         )
-        self._clock.wait(probe.done, COLLECTIVES_GRACE)
+        self._deadline.wait_for(probe.done, COLLECTIVES_GRACE)
         fault = probe.fault()
         faults = self._own["faults"] | ({"collectives": fault} if fault else {})
         return Facts(collectives={"passed": not fault}, faults=faults)
 
-    def _job(self, members: list[Facts], met: bool = True) -> Job:
-        return Job(members, met, self._options.backend)
+    def _job(self, members: list[Facts], merged: bool = True) -> JobFacts:
+        return JobFacts(members, merged, self._options.backend)
 
-    def _report(self, job: Job, extra: list[Finding] | None = None) -> int:
+    def _report(self, job: JobFacts, extra: list[DoctorFinding] | None = None) -> int:
         with self._reporting:
             if self._status is None:
                 findings = run_checks(job) + (extra or [])
-                print_report(job, findings, self._clock.elapsed(), self._options.json)
+                print_report(job, findings, self._deadline.elapsed, self._options.json)
                 self._status = int(any(finding.severity == FAILURE for finding in findings))
             return self._status
 
 
-def _plan_cross_checks(job: Job) -> Section:
+def _plan_cross_checks(job: JobFacts) -> Section:
     writers = {
         path: member["id"]
         for member in reversed(job.members)
@@ -191,8 +195,8 @@ def _plan_cross_checks(job: Job) -> Section:
     return {"links": links.plan(job), "writers": writers}
 
 
-def _cut_short(cause: str) -> Finding:
-    return Finding(
+def _cut_short(cause: str) -> DoctorFinding:
+    return DoctorFinding(
         "run.incomplete",
         FAILURE,
         "this rank could not finish, and reports only what it found itself",

@@ -8,7 +8,7 @@ K = TypeVar("K")
 Section = dict[str, Any]
 
 
-class Fault(TypedDict):
+class ProbeFault(TypedDict):
     """How a probe failed."""
 
     step: str
@@ -27,7 +27,7 @@ class Facts(TypedDict, total=False):
     network_id: str  # equal where a loopback address leads to the same place
     launch: Section  # launch.py
     settings: dict[str, str]  # NCCL_* and the like, also from nccl.conf
-    master: Section  # master.py
+    master: Section  # rendezvous/master.py
     system: Section  # this and the next four: the probe of that name
     environment: Section
     network: Section
@@ -36,21 +36,21 @@ class Facts(TypedDict, total=False):
     resolve: Section  # of the host in NCCL_COMM_ID
     directories: dict[str, Section]
     imports: Section  # import_trials.py
-    listeners: list[Section]  # links.py
+    listeners: list[Section]  # rendezvous/links.py
     broken_links: list[Section]
     unshared: dict[str, str]  # for a directory, the id of the process whose file is not visible
     collectives: Section
-    faults: dict[str, Fault]
+    faults: dict[str, ProbeFault]
     silent: bool  # it arrived, but a later result of its did not
     garbled: bool  # a result of its changed on the way
     late: bool  # it arrived after rank 0 had counted the ranks
 
 
 @dataclass
-class Job:
+class JobFacts:
     members: list[Facts]
-    met: bool = True
-    """False if the ranks could not meet: `members` then holds this process alone."""
+    merged: bool = True
+    """False if the ranks could not reach each other: `members` then holds this process alone."""
     requested_backend: str = "auto"
     _by_id: dict[str, Facts] = field(init=False)
 

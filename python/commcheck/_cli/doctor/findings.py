@@ -14,7 +14,7 @@ NOTE: Severity = "note"
 
 
 @dataclass(frozen=True)
-class Finding:
+class DoctorFinding:
     check: str
     """A stable name, listed in docs/doctor.md."""
     severity: Severity
@@ -24,7 +24,7 @@ class Finding:
     ranks: tuple[int, ...] = ()
     hosts: tuple[str, ...] = ()
 
-    def at(self, members: Iterable[Facts]) -> "Finding":
+    def at(self, members: Iterable[Facts]) -> "DoctorFinding":
         members = list(members)
         ranks = tuple(sorted({member["rank"] for member in members}))
         return replace(self, ranks=ranks, hosts=_hosts(members))

@@ -1,15 +1,15 @@
 """Imports modules in fresh processes, and narrows a crash or a hang down to its cause."""
 
-import time
 from dataclasses import dataclass
 
+from commcheck._base import clock
 from commcheck._cli.doctor.children import Probe, ProbeServer
-from commcheck._cli.doctor.clock import Clock
-from commcheck._cli.doctor.facts import Fault, Section
+from commcheck._cli.doctor.deadline import RunDeadline
+from commcheck._cli.doctor.facts import ProbeFault, Section
 
 
 @dataclass
-class Trial:
+class ImportTrial:
     modules: list[str]
     probe: Probe
 
@@ -21,19 +21,19 @@ class Trial:
         return self.modules[: self.imported() + 1]
 
 
-class ImportTrials:
-    def __init__(self, server: ProbeServer, clock: Clock, modules: list[str]) -> None:
+class ImportSearch:
+    def __init__(self, server: ProbeServer, deadline: RunDeadline, modules: list[str]) -> None:
         self.facts: Section = {"failures": [], "libraries": {}, "starts_cuda": None}
         """Kept up to date, so that a search cut short still reports what it knows."""
         self._server = server
-        self._clock = clock
+        self._deadline = deadline
         self._modules = modules
-        self._stall = clock.left() / 4
+        self._stall = deadline.remaining / 4
 
     def run(self) -> None:
         modules = self._modules
         while modules and (failure := self._examine(modules, given=True)):
-            if self._clock.left() <= 0:
+            if self._deadline.expired:
                 return
             modules = [name for name in modules if name != failure["modules"][-1]]
         # The reverse puts every pair in its other order.
@@ -60,14 +60,14 @@ class ImportTrials:
 
         def fails(modules: list[str]) -> bool:
             nonlocal stall
-            trial, start = self._start(modules), time.monotonic()
+            trial, start = self._start(modules), clock.now()
             fault = self._settle(trial, self._stall, last_stall=stall)
             trial.probe.stop()
             self._note_loads(trial)
-            if self._clock.left() <= 0:
+            if self._deadline.expired:
                 raise TimeoutError
             if fault is None:
-                stall = min(stall, 1 + 3 * (time.monotonic() - start))
+                stall = min(stall, 1 + 3 * (clock.now() - start))
                 return False
             return fault["kind"] == kind and trial.reached() == modules
 
@@ -88,10 +88,12 @@ class ImportTrials:
         except TimeoutError:
             pass
 
-    def _start(self, modules: list[str]) -> Trial:
-        return Trial(modules, self._server.start("imports", modules=modules))
+    def _start(self, modules: list[str]) -> ImportTrial:
+        return ImportTrial(modules, self._server.start("imports", modules=modules))
 
-    def _settle(self, trial: Trial, stall: float, last_stall: float | None = None) -> Fault | None:
+    def _settle(
+        self, trial: ImportTrial, stall: float, last_stall: float | None = None
+    ) -> ProbeFault | None:
         """Waits until the trial ends, or spends `stall` seconds on one module."""
         while not trial.probe.done():
             imported = trial.imported()
@@ -100,12 +102,12 @@ class ImportTrials:
                 break
         return trial.probe.fault()
 
-    def _moves_on(self, trial: Trial, imported: int, at_most: float = float("inf")) -> bool:
-        return self._clock.wait(
+    def _moves_on(self, trial: ImportTrial, imported: int, at_most: float = float("inf")) -> bool:
+        return self._deadline.wait_for(
             lambda: trial.probe.done() or trial.imported() > imported, at_most=at_most
         )
 
-    def _note_loads(self, trial: Trial) -> None:
+    def _note_loads(self, trial: ImportTrial) -> None:
         """Pools all trials: a crash hides the library that caused it from its own trial."""
         found = trial.probe.facts()
         self.facts["libraries"] = found.get("libraries", {}) | self.facts["libraries"]

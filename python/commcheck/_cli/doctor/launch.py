@@ -1,4 +1,4 @@
-"""This process's place in the job, from what the launchers claim."""
+"""This process's rank in the job, from what the launchers claim."""
 
 import os
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ def read_launch(environ: Mapping[str, str]) -> Section:
         if not environ.get("MASTER_PORT"):
             port = launcher.TORCH_PORT
             assumed.append(f"MASTER_PORT={port}")
-    # Without MASTER_ADDR the ranks meet on Slurm's first node, which rank 0 need not be on.
+    # Without MASTER_ADDR the store is on Slurm's first node, which rank 0 need not be on.
     hosts_store = (
         None if environ.get("MASTER_ADDR", "").strip() else first("first_on_master", peers)
     )

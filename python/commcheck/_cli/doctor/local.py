@@ -1,24 +1,25 @@
 """Starts this rank's probes, all at once, and reads their facts."""
 
 import os
-import threading
 from typing import Any, cast
 
+from commcheck._base.deadline import Deadline
+from commcheck._base.threads import start_thread
 from commcheck._cli.doctor.children import Probe, ProbeServer
-from commcheck._cli.doctor.clock import Clock
-from commcheck._cli.doctor.facts import Facts, Fault
-from commcheck._cli.doctor.import_trials import ImportTrials
+from commcheck._cli.doctor.deadline import RunDeadline
+from commcheck._cli.doctor.facts import Facts, ProbeFault
+from commcheck._cli.doctor.import_trials import ImportSearch
 from commcheck._cli.doctor.interfaces import COMM_ID, comm_id_host
-from commcheck._cli.doctor.options import Options
+from commcheck._cli.doctor.options import DoctorOptions
 
 _SHORTEST_HANG = 1.5  # a step that began just before the deadline is not to blame
 
 
 class LocalProbes:
-    def __init__(self, me: Facts, options: Options, clock: Clock) -> None:
-        self._clock = clock
-        self.with_torch = ProbeServer(clock, preload="torch")
-        self.plain = ProbeServer(clock)
+    def __init__(self, me: Facts, options: DoctorOptions, deadline: RunDeadline) -> None:
+        self._deadline = deadline
+        self.with_torch = ProbeServer(deadline, preload="torch")
+        self.plain = ProbeServer(deadline)
         launch = me["launch"]
         local_rank = me["rank"] if launch["local_rank"] is None else launch["local_rank"]
         self._probes = [
@@ -41,9 +42,8 @@ class LocalProbes:
         }
         # One rank a host is enough, and imports are slow.
         modules = [] if launch["local_rank"] else options.modules
-        self._imports = ImportTrials(self.plain, clock, modules)
-        self._importer = threading.Thread(target=self._imports.run, daemon=True)
-        self._importer.start()
+        self._imports = ImportSearch(self.plain, deadline, modules)
+        self._importer = start_thread(self._imports.run)
 
     def wait(self) -> None:
         def finished() -> bool:
@@ -54,11 +54,11 @@ class LocalProbes:
                 and not self._importer.is_alive()
             )
 
-        self._clock.wait(finished)
+        self._deadline.wait_for(finished)
         self._importer.join(0.2)
 
     def facts(self, count_hangs: bool = True) -> Facts:
-        faults: dict[str, Fault] = {}
+        faults: dict[str, ProbeFault] = {}
         by_name = {probe.name: probe for probe in self._probes}
         by_name |= {f"dir {p}": w for p, w in self._directories.items() if not _holds_marker(w)}
         for name, probe in by_name.items():
@@ -77,13 +77,13 @@ class LocalProbes:
             for path, writer in writers.items()
             if path in self._directories and _holds_marker(self._directories[path])
         }
-        self._clock.wait(lambda: all(p.done() for p in lookers.values()), float("inf"), seconds)
+        Deadline(seconds).poll(lambda: all(p.done() for p in lookers.values()), longest_pause=0.1)
         return {path: writers[path] for path, probe in lookers.items() if not probe.facts()}
 
     def close(self) -> None:
         self.with_torch.hang_up()
         self.plain.close()
-        self.with_torch.close(patience=0.1)
+        self.with_torch.close(seconds=0.1)
 
 
 def marker_name(member_id: str) -> str:

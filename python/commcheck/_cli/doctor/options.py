@@ -10,7 +10,7 @@ _LONGEST_TIMEOUT = 86400
 
 
 @dataclass(frozen=True)
-class Options:
+class DoctorOptions:
     timeout: float
     modules: list[str]
     directories: list[str]
@@ -18,7 +18,7 @@ class Options:
     json: bool
 
 
-def parse_options(argv: list[str]) -> Options:
+def parse_options(argv: list[str]) -> DoctorOptions:
     parser = argparse.ArgumentParser(
         prog="commcheck doctor",
         description="Say why a job cannot start. Run it alone, or in place of the training "
@@ -64,7 +64,7 @@ def parse_options(argv: list[str]) -> Options:
     # torch.distributed.launch passes this to its script, and sets LOCAL_RANK as well.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parsed = parser.parse_args(without_line_ends(argv))
-    return Options(
+    return DoctorOptions(
         timeout=parsed.timeout,
         modules=list(dict.fromkeys(name for names in parsed.modules for name in names)),
         directories=list(dict.fromkeys(parsed.directories)),

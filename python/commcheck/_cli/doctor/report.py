@@ -8,12 +8,12 @@ from dataclasses import asdict
 
 from commcheck._base.text import clip, name_ranks
 from commcheck._cli.doctor.checks.hosts import versions
-from commcheck._cli.doctor.facts import Job, Section, group_by
+from commcheck._cli.doctor.facts import JobFacts, Section, group_by
 from commcheck._cli.doctor.findings import (
     FAILURE,
     NOTE,
     WARNING,
-    Finding,
+    DoctorFinding,
     name_members,
     some,
 )
@@ -24,7 +24,9 @@ _EVIDENCE_LINES = 12
 _LONGEST_LINE = 4000
 
 
-def print_report(job: Job, findings: list[Finding], seconds: float, as_json: bool) -> None:
+def print_report(
+    job: JobFacts, findings: list[DoctorFinding], seconds: float, as_json: bool
+) -> None:
     findings = sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
     if as_json:
         text = json.dumps(_document(job, findings, seconds))
@@ -38,7 +40,7 @@ def print_report(job: Job, findings: list[Finding], seconds: float, as_json: boo
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
-def _document(job: Job, findings: list[Finding], seconds: float) -> Section:
+def _document(job: JobFacts, findings: list[DoctorFinding], seconds: float) -> Section:
     hosts = [
         {
             "name": name,
@@ -51,7 +53,7 @@ def _document(job: Job, findings: list[Finding], seconds: float) -> Section:
     return {
         "version": FORMAT_VERSION,
         "ok": all(finding.severity != FAILURE for finding in findings),
-        "merged": job.met,
+        "merged": job.merged,
         "world_size": job.members[0]["launch"]["size"],
         "backend": job.backend,
         "collectives": _collectives(job),
@@ -61,9 +63,9 @@ def _document(job: Job, findings: list[Finding], seconds: float) -> Section:
     }
 
 
-def _lines(job: Job, findings: list[Finding], seconds: float) -> list[str]:
+def _lines(job: JobFacts, findings: list[DoctorFinding], seconds: float) -> list[str]:
     first = job.members[0]
-    scope = "" if job.met else " (own findings only: the ranks did not meet)"
+    scope = "" if job.merged else " (own findings only: the ranks did not meet)"
     lines = [f"commcheck doctor: {name_members(job.members)}{scope}"]
     if known := [f"{name} {version}" for name, version in versions(first).items() if version]:
         lines.append(f"  {', '.join(known)}")
@@ -91,7 +93,7 @@ def _lines(job: Job, findings: list[Finding], seconds: float) -> list[str]:
     ]
 
 
-def _collectives(job: Job) -> str:
+def _collectives(job: JobFacts) -> str:
     if not any("collectives" in member for member in job.members):
         return "skipped"
     passed = all(member.get("collectives", {}).get("passed") for member in job.punctual)

@@ -22,10 +22,10 @@ from commcheck._cli.doctor.checks import (
     ranks,
     resources,
 )
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, Finding
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, DoctorFinding
 
-RANK_CHECKS: list[Callable[[Facts, Job], Iterable[Finding]]] = [
+RANK_CHECKS: list[Callable[[Facts, JobFacts], Iterable[DoctorFinding]]] = [
     launcher.unreadable_variables,
     launcher.missing_variables,
     launcher.rank_0_elsewhere,
@@ -56,7 +56,7 @@ RANK_CHECKS: list[Callable[[Facts, Job], Iterable[Finding]]] = [
     probes.failed_probes,
 ]
 
-JOB_CHECKS: list[Callable[[Job], Iterable[Finding]]] = [
+JOB_CHECKS: list[Callable[[JobFacts], Iterable[DoctorFinding]]] = [
     ranks.sizes_differ,
     ranks.duplicate_ranks,
     ranks.absent_ranks,
@@ -73,8 +73,8 @@ JOB_CHECKS: list[Callable[[Job], Iterable[Finding]]] = [
 _BLOCKING = ("launcher.", "ranks.", "network.", "gpu.", "torch.", "run.")
 
 
-def run_checks(job: Job) -> list[Finding]:
-    alike: dict[Finding, dict[tuple[str, ...], list[Facts]]] = {}
+def run_checks(job: JobFacts) -> list[DoctorFinding]:
+    alike: dict[DoctorFinding, dict[tuple[str, ...], list[Facts]]] = {}
     for check in RANK_CHECKS:
         for member in job.members:
             for finding in check(member, job):
@@ -84,12 +84,14 @@ def run_checks(job: Job) -> list[Finding]:
     return findings + [finding for check in JOB_CHECKS for finding in check(job)]
 
 
-def blocks_collectives(finding: Finding) -> bool:
+def blocks_collectives(finding: DoctorFinding) -> bool:
     """Whether collectives would only hang, and make the user wait for the same news."""
     return finding.severity == FAILURE and finding.check.startswith(_BLOCKING)
 
 
-def _merge(finding: Finding, by_evidence: dict[tuple[str, ...], list[Facts]]) -> Finding:
+def _merge(
+    finding: DoctorFinding, by_evidence: dict[tuple[str, ...], list[Facts]]
+) -> DoctorFinding:
     evidence = tuple(
         f"{name_ranks(m['rank'] for m in members)}: {line}" if len(by_evidence) > 1 else line
         for lines, members in by_evidence.items()

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, WARNING, Finding, name_members
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, WARNING, DoctorFinding, name_members
 from commcheck._cli.numbers import format_size
 
 _NEARLY_FULL = 64 << 20
@@ -14,25 +14,27 @@ _PROBLEMS = {
 }
 
 
-def unusable(facts: Facts, job: Job) -> Iterator[Finding]:
+def unusable(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     for path, found in facts.get("directories", {}).items():
         if problem := found.get("problem"):
             state, fix = _PROBLEMS[problem]
-            yield Finding(f"dir.{problem}", FAILURE, f"{path} {state}", fix, (found["error"],))
+            yield DoctorFinding(
+                f"dir.{problem}", FAILURE, f"{path} {state}", fix, (found["error"],)
+            )
         # Some network file systems report 0 free, though the write succeeded.
         elif 0 < found.get("free", 0) < _NEARLY_FULL:
             evidence = (f"less than {format_size(_NEARLY_FULL)} is free",)
             fix = _PROBLEMS["full"][1]
-            yield Finding("dir.full", WARNING, f"{path} is nearly full", fix, evidence)
+            yield DoctorFinding("dir.full", WARNING, f"{path} is nearly full", fix, evidence)
 
 
-def not_shared(job: Job) -> Iterator[Finding]:
+def not_shared(job: JobFacts) -> Iterator[DoctorFinding]:
     blind: dict[tuple[str, str], list[Facts]] = {}
     for member in job.members:
         for path_and_writer in member.get("unshared", {}).items():
             blind.setdefault(path_and_writer, []).append(member)
     for (path, writer), members in blind.items():
-        yield Finding(
+        yield DoctorFinding(
             "dir.not-shared",
             FAILURE,
             f"{path} is not shared by all ranks",

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from commcheck._cli.doctor.facts import Facts, Job, Section
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding
+from commcheck._cli.doctor.facts import Facts, JobFacts, Section
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding
 
 _ONE_ENVIRONMENT = "Deactivate every environment, then activate only the job's."
 _SEARCH_PATHS = {
@@ -14,7 +14,7 @@ _SEARCH_PATHS = {
 }
 
 
-def mixed_interpreters(facts: Facts, job: Job) -> Iterator[Finding]:
+def mixed_interpreters(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if "prefix" not in (found := facts.get("environment", {})):
         return
     # Conda's base environment holds the others, and is on PATH behind them by design.
@@ -33,7 +33,7 @@ def mixed_interpreters(facts: Facts, job: Job) -> Iterator[Finding]:
     if found["activated"] not in (None, found["prefix"], found["base_prefix"]):
         evidence.append(f"the activated environment is {found['activated']}")
     if evidence:
-        yield Finding(
+        yield DoctorFinding(
             "environment.path",
             WARNING,
             f"the interpreter is from {found['prefix']}, but the shell uses another environment",
@@ -42,12 +42,12 @@ def mixed_interpreters(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def foreign_paths(facts: Facts, job: Job) -> Iterator[Finding]:
+def foreign_paths(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if "prefix" not in (found := facts.get("environment", {})):
         return
     for key, (name, fix) in _SEARCH_PATHS.items():
         if paths := _foreign(found, found[key]):
-            yield Finding(
+            yield DoctorFinding(
                 "environment.packages" if key == "package_path" else "environment.libraries",
                 WARNING,
                 f"{name} reaches into another environment than {found['prefix']}",
@@ -55,7 +55,7 @@ def foreign_paths(facts: Facts, job: Job) -> Iterator[Finding]:
                 tuple(paths),
             )
     if packages := found["user_packages"]:
-        yield Finding(
+        yield DoctorFinding(
             "environment.packages",
             WARNING,
             f"packages in the home directory override those of {found['prefix']}",
@@ -64,7 +64,7 @@ def foreign_paths(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def openssl(facts: Facts, job: Job) -> Iterator[Finding]:
+def openssl(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if "openssl" not in (found := facts.get("environment", {})):
         return
     if _foreign(found, found["ssl_owners"]):
@@ -73,7 +73,7 @@ def openssl(facts: Facts, job: Job) -> Iterator[Finding]:
         message = "libssl and libcrypto come from different installations of OpenSSL"
     else:
         return
-    yield Finding(
+    yield DoctorFinding(
         "environment.openssl",
         WARNING,
         message,
@@ -82,10 +82,10 @@ def openssl(facts: Facts, job: Job) -> Iterator[Finding]:
     )
 
 
-def ca_bundles(facts: Facts, job: Job) -> Iterator[Finding]:
+def ca_bundles(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     found = facts.get("environment", {})
     if missing := found.get("missing_ca"):
-        yield Finding(
+        yield DoctorFinding(
             "environment.ca-bundle",
             FAILURE,
             "a CA bundle path does not exist, so TLS clients cannot verify any server",
@@ -93,7 +93,7 @@ def ca_bundles(facts: Facts, job: Job) -> Iterator[Finding]:
             tuple(f"{name}={path}" for name, path in missing.items()),
         )
     elif "missing_default_ca" in found:
-        yield Finding(
+        yield DoctorFinding(
             "environment.ca-bundle",
             NOTE,
             "OpenSSL's default CA paths do not exist",

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from commcheck._base.settings import nccl_shares_gpus
-from commcheck._cli.doctor.facts import Facts, Job, group_by
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding, some
+from commcheck._cli.doctor.facts import Facts, JobFacts, group_by
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, some
 
 _FIRST_CUDA_WITH_MINOR_COMPATIBILITY = 11
 # Jetson's GPUs. They run no other GPU's machine code, and no other runs theirs.
@@ -13,7 +13,7 @@ _INTEGRATED = (53, 62, 72, 87, 101)
 _RENUMBERED = (101, 110)  # one GPU, before and after CUDA 13
 
 
-def no_code_for_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
+def no_code_for_gpu(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     gpu, build = facts.get("gpu", {}), facts.get("build", {})
     if not build.get("cuda") or not gpu.get("architectures"):
         return
@@ -24,7 +24,7 @@ def no_code_for_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
         evidence = [f"torch {build['torch']} has code for {' '.join(gpu['architectures'])}"]
         if "compute" in kinds:
             evidence.append("the driver must compile its PTX first, which can look like a freeze")
-        yield Finding(
+        yield DoctorFinding(
             "gpu.architecture",
             WARNING if "compute" in kinds and gpu.get("kernel_ran") else FAILURE,
             f"this CUDA {build['cuda']} build of torch has no code for {name} (sm_{capability})",
@@ -33,10 +33,10 @@ def no_code_for_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def driver_too_old(facts: Facts, job: Job) -> Iterator[Finding]:
+def driver_too_old(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     build = facts.get("build", {})
     if _driver_is_too_old(facts):
-        yield Finding(
+        yield DoctorFinding(
             "gpu.driver",
             FAILURE if _wants_gpus(facts, job) else NOTE,
             f"the driver is too old: it runs CUDA {build['driver_cuda']}, and torch "
@@ -46,7 +46,7 @@ def driver_too_old(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def unusable(facts: Facts, job: Job) -> Iterator[Finding]:
+def unusable(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     gpu, build = facts.get("gpu", {}), facts.get("build", {})
     if "devices" not in gpu or "torch" not in build or _driver_is_too_old(facts):
         return
@@ -56,7 +56,7 @@ def unusable(facts: Facts, job: Job) -> Iterator[Finding]:
     if gpu["devices"] or required or ("driver" in build and _wants_gpus(facts, job)):
         # A host with a driver may have been given no GPU on purpose; a fault makes torch warn.
         complaints = tuple(gpu.get("unavailable", []))
-        yield Finding(
+        yield DoctorFinding(
             "gpu.unusable",
             FAILURE if job.backend == "nccl" else WARNING if complaints else NOTE,
             f"torch {build['torch']} " + ("has no NCCL" if gpu["devices"] else "sees no GPU"),
@@ -67,7 +67,7 @@ def unusable(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def kernel_or_copy(facts: Facts, job: Job) -> Iterator[Finding]:
+def kernel_or_copy(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     gpu, fault = facts.get("gpu", {}), facts.get("faults", {}).get("gpu")
     if fault and fault["kind"] == "no-time":
         return
@@ -76,7 +76,7 @@ def kernel_or_copy(facts: Facts, job: Job) -> Iterator[Finding]:
     elif fault and gpu.get("stage") == "copy":
         yield _bad_copy(facts, f"{fault['step']} {fault['how']}")
     elif fault and "step" in gpu:
-        yield Finding(
+        yield DoctorFinding(
             "gpu.kernel",
             FAILURE,
             f"{fault['step']} {fault['how']}",
@@ -86,7 +86,7 @@ def kernel_or_copy(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def shared_gpu(job: Job) -> Iterator[Finding]:
+def shared_gpu(job: JobFacts) -> Iterator[DoctorFinding]:
     # Each rank's NCCL looks at all ranks.
     if job.backend != "nccl" or all(
         nccl_shares_gpus(member["settings"], member.get("build", {}).get("nccl"))
@@ -94,14 +94,14 @@ def shared_gpu(job: Job) -> Iterator[Finding]:
     ):
         return
 
-    def place(member: Facts) -> tuple[str, str, str | None]:
+    def gpu_of(member: Facts) -> tuple[str, str, str | None]:
         uuid = member["gpu"]["devices"][member["gpu"]["own"]]["uuid"]
         return member["network_id"], uuid, member["settings"].get("NCCL_HOSTID")
 
     with_gpus = (member for member in job.members if member.get("gpu", {}).get("devices"))
-    for (_, uuid, _), members in group_by(with_gpus, place).items():
+    for (_, uuid, _), members in group_by(with_gpus, gpu_of).items():
         if len(members) > 1:
-            yield Finding(
+            yield DoctorFinding(
                 "gpu.shared",
                 FAILURE,
                 f"{len(members)} ranks would use one GPU, {uuid}, which NCCL refuses",
@@ -116,7 +116,7 @@ def shared_gpu(job: Job) -> Iterator[Finding]:
             ).at(members)
 
 
-def _bad_copy(facts: Facts, message: str) -> Finding:
+def _bad_copy(facts: Facts, message: str) -> DoctorFinding:
     pcie = facts.get("system", {}).get("pcie", {})
     causes = []
     if pcie.get("acs_bridges"):
@@ -125,7 +125,7 @@ def _bad_copy(facts: Facts, message: str) -> Finding:
         causes.append("likely cause: the IOMMU translates the GPUs' addresses")
     if not pcie.get("acs_readable"):
         causes.append("PCIe ACS may be on; only root can tell (lspci -vvv | grep ACSCtl)")
-    return Finding(
+    return DoctorFinding(
         "gpu.copy",
         FAILURE,
         message,
@@ -162,6 +162,6 @@ def _driver_is_too_old(facts: Facts) -> bool:
     return present < needed
 
 
-def _wants_gpus(facts: Facts, job: Job) -> bool:
+def _wants_gpus(facts: Facts, job: JobFacts) -> bool:
     hidden = facts["settings"].get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return job.requested_backend == "nccl" or (job.requested_backend == "auto" and not hidden)

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
-from commcheck._cli.doctor.facts import Facts, Job, group_by
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding, Severity, name_members
+from commcheck._cli.doctor.facts import Facts, JobFacts, group_by
+from commcheck._cli.doctor.findings import (
+    FAILURE,
+    NOTE,
+    WARNING,
+    DoctorFinding,
+    Severity,
+    name_members,
+)
 
 _OWN_TO_EACH = ("NCCL_HOSTID", "NCCL_DEBUG_FILE")
 _NAMES_HARDWARE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE")
@@ -23,7 +30,7 @@ def versions(facts: Facts) -> dict[str, str | None]:
     }
 
 
-def versions_differ(job: Job) -> Iterator[Finding]:
+def versions_differ(job: JobFacts) -> Iterator[DoctorFinding]:
     for name in ("Python", "torch", "NCCL", "driver", "commcheck"):
         groups = group_by(job.members, partial(_version, name))
         groups.pop(None, None)  # why a version is unknown is another finding
@@ -33,7 +40,7 @@ def versions_differ(job: Job) -> Iterator[Finding]:
             yield _difference("hosts.version", severity, f"the {name} version", fix, groups)
 
 
-def settings_differ(job: Job) -> Iterator[Finding]:
+def settings_differ(job: JobFacts) -> Iterator[DoctorFinding]:
     names = {name for member in job.members for name in member["settings"] if "NCCL_" in name}
     for name in sorted(names.difference(_OWN_TO_EACH)):
         groups = group_by(job.members, partial(_setting, name))
@@ -54,12 +61,12 @@ def _setting(name: str, member: Facts) -> str | None:
 
 def _difference(
     check: str, severity: Severity, subject: str, fix: str, groups: dict[str | None, list[Facts]]
-) -> Finding:
+) -> DoctorFinding:
     """Blames all but the largest group; on a tie, all but that of the lowest rank."""
     ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
     evidence = tuple(
         f"{'not set' if value is None else value or 'empty'}: {name_members(members)}"
         for value, members in ordered
     )
-    finding = Finding(check, severity, f"{subject} differs between ranks", fix, evidence)
+    finding = DoctorFinding(check, severity, f"{subject} differs between ranks", fix, evidence)
     return finding.at(member for _, members in ordered[1:] for member in members)

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, WARNING, Finding
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, WARNING, DoctorFinding
 
 # A wheel's private copy has a hash in its name (libgomp-a34b3233.so.1), and so matches none.
 _FAMILIES = [
@@ -17,7 +17,7 @@ _FAMILIES = [
 ]
 
 
-def failing_imports(facts: Facts, job: Job) -> Iterator[Finding]:
+def failing_imports(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     for failure in facts.get("imports", {}).get("failures", []):
         modules, fault = failure["modules"], failure["fault"]
         others = [name for name in modules if fault["step"] != f"import {name}"]
@@ -31,7 +31,7 @@ def failing_imports(facts: Facts, job: Job) -> Iterator[Finding]:
         else:
             fix = f"Install or repair {modules[0]} in this environment."
             fix += " If it is only slow, raise --timeout." if fault["kind"] == "hang" else ""
-        yield Finding(
+        yield DoctorFinding(
             f"import.{fault['kind']}",
             FAILURE if failure["given"] else WARNING,
             f"{fault['step']} {fault['how']}"
@@ -42,7 +42,7 @@ def failing_imports(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def duplicate_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
+def duplicate_libraries(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     libraries = facts.get("imports", {}).get("libraries", {})
     copies: dict[str, list[str]] = {}
     for family, pattern in _FAMILIES:
@@ -51,7 +51,7 @@ def duplicate_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
         if len({p.replace("-lite.so", ".so") for p in paths}) > 1:
             copies.setdefault(family, []).extend(paths)
     for family, paths in copies.items():
-        yield Finding(
+        yield DoctorFinding(
             "import.duplicate-library",
             WARNING,
             f"the imports bring more than one copy of {family}",
@@ -60,9 +60,9 @@ def duplicate_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def cuda_at_import(facts: Facts, job: Job) -> Iterator[Finding]:
+def cuda_at_import(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if module := facts.get("imports", {}).get("starts_cuda"):
-        yield Finding(
+        yield DoctorFinding(
             "import.starts-cuda",
             WARNING,
             f"import {module} starts CUDA, which workers forked afterwards cannot use",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from commcheck._base.launcher import ENVIRONMENT, TORCHRUN
-from commcheck._cli.doctor.facts import Facts, Job, Section
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding
+from commcheck._cli.doctor.facts import Facts, JobFacts, Section
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding
 
 _MEANING = (
     "WORLD_SIZE counts the processes on all nodes, not the nodes, and RANK runs from 0 to "
@@ -12,7 +12,7 @@ _MEANING = (
 )
 
 
-def unreadable_variables(facts: Facts, job: Job) -> Iterator[Finding]:
+def unreadable_variables(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     launch = facts["launch"]
     problems = [problem for claim in launch["claims"] for problem in claim["problems"]]
     if (raw := launch["raw_address"]) and raw != raw.strip():
@@ -23,7 +23,7 @@ def unreadable_variables(facts: Facts, job: Job) -> Iterator[Finding]:
         problems.append(f"{launch['local_size']} ranks on this host, but {launch['size']} in all")
     if problems:
         sizes = any("SIZE" in problem for problem in problems)
-        yield Finding(
+        yield DoctorFinding(
             "launcher.invalid",
             FAILURE,
             "a launcher variable has a value that cannot work",
@@ -32,7 +32,7 @@ def unreadable_variables(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def missing_variables(facts: Facts, job: Job) -> Iterator[Finding]:
+def missing_variables(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     launch = facts["launch"]
     if launch["processes"] == 1 and not facts["rank"]:
         return
@@ -45,7 +45,7 @@ def missing_variables(facts: Facts, job: Job) -> Iterator[Finding]:
     }
     unreadable = {p.partition("=")[0] for claim in launch["claims"] for p in claim["problems"]}
     if missing := [name for name, got in needed.items() if got is None and name not in unreadable]:
-        yield Finding(
+        yield DoctorFinding(
             "launcher.missing",
             FAILURE,
             f"the job has several ranks, but no {' and no '.join(missing)}",
@@ -53,7 +53,7 @@ def missing_variables(facts: Facts, job: Job) -> Iterator[Finding]:
             "or start the job with torchrun.",
         )
     elif launch["assumed"]:
-        yield Finding(
+        yield DoctorFinding(
             "launcher.assumed",
             NOTE,
             f"doctor assumed {' and '.join(launch['assumed'])}",
@@ -61,10 +61,10 @@ def missing_variables(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def rank_0_elsewhere(facts: Facts, job: Job) -> Iterator[Finding]:
+def rank_0_elsewhere(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     launch = facts["launch"]
     if launch["hosts_store"] and facts["rank"]:
-        yield Finding(
+        yield DoctorFinding(
             "launcher.first-node",
             NOTE,
             f"rank 0 is not on the step's first node, {launch['address']}, so a job that takes "
@@ -73,7 +73,7 @@ def rank_0_elsewhere(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def contradictions(facts: Facts, job: Job) -> Iterator[Finding]:
+def contradictions(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     """Compares torch's variables with those of the launcher around them."""
     claims = facts["launch"]["claims"]
     if len(claims) < 2 or claims[0]["launcher"] not in (ENVIRONMENT, TORCHRUN):
@@ -81,7 +81,7 @@ def contradictions(facts: Facts, job: Job) -> Iterator[Finding]:
     inner, outer = claims[:2]
     if inner["size"] and outer["size"] and inner["size"] != outer["size"]:
         if not _one_agent_per_task(inner, outer):
-            yield Finding(
+            yield DoctorFinding(
                 "launcher.contradiction",
                 # A job step may run several independent torchruns on purpose.
                 WARNING if inner["launcher"] == TORCHRUN else FAILURE,
@@ -91,7 +91,7 @@ def contradictions(facts: Facts, job: Job) -> Iterator[Finding]:
                 (f"{outer['launcher']} started {outer['size']} processes",),
             )
     elif inner["launcher"] == ENVIRONMENT and len({inner["rank"], outer["rank"]} - {None}) > 1:
-        yield Finding(
+        yield DoctorFinding(
             "launcher.contradiction",
             FAILURE,
             f"RANK contradicts {outer['variables']['rank']}",
@@ -100,11 +100,11 @@ def contradictions(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def unused_allocation(facts: Facts, job: Job) -> Iterator[Finding]:
+def unused_allocation(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     launch = facts["launch"]
     launchers = [claim["launcher"] for claim in launch["claims"]]
     if launchers == [ENVIRONMENT] and 1 < launch["size"] < (launch["slurm_tasks"] or 0):
-        yield Finding(
+        yield DoctorFinding(
             "launcher.contradiction",
             WARNING,
             f"WORLD_SIZE={launch['size']} is less than SLURM_NTASKS={launch['slurm_tasks']}",
@@ -113,7 +113,7 @@ def unused_allocation(facts: Facts, job: Job) -> Iterator[Finding]:
 
 
 def own_variables_fail(facts: Facts) -> bool:
-    job = Job([facts], met=False)
+    job = JobFacts([facts], merged=False)
     findings = [*unreadable_variables(facts, job), *contradictions(facts, job)]
     return any(finding.severity == FAILURE for finding in findings)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, NOTE, Finding, name_endpoint
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, NOTE, DoctorFinding, name_endpoint
 from commcheck._cli.doctor.interfaces import is_loopback
 
 _OTHER_PORT = "Choose another MASTER_PORT, the same on every rank"
@@ -42,16 +42,16 @@ _STATES = {
 }
 
 
-def port_taken(facts: Facts, job: Job) -> Iterator[Finding]:
+def port_taken(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     master = facts.get("master", {})
-    # If doctor's own store holds it, this is a second rank 0, which the meeting reports.
+    # If doctor's own store holds it, this is a second rank 0, which `ranks.duplicate` reports.
     if "bind_error" in master and master.get("state") != "ok":
         evidence = [f"bind: {master['bind_error']}"]
         evidence += [f"held by {master['holder']}"] if master["holder"] else []
         if master.get("state") in ("closes", "silent", "not-a-store", "other-store"):
             evidence.append(_STATES[master["state"]][0].format(endpoint=_endpoint(facts)))
         listener = facts["rank"] if facts["launch"]["hosts_store"] else 0
-        yield Finding(
+        yield DoctorFinding(
             "master.port-taken",
             FAILURE,
             f"port {facts['launch']['port']} is taken or forbidden, so rank {listener} cannot "
@@ -61,7 +61,7 @@ def port_taken(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def store_out_of_reach(facts: Facts, job: Job) -> Iterator[Finding]:
+def store_out_of_reach(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     master, launch = facts.get("master", {}), facts["launch"]
     state = master.get("state")
     if state not in _STATES or ("bind_error" in master and state != "unresolved"):
@@ -76,7 +76,7 @@ def store_out_of_reach(facts: Facts, job: Job) -> Iterator[Finding]:
             fix = f"This is rank {rank} and it listens, so MASTER_ADDR is not its host. Make it so."
         elif all(is_loopback(address) for address in master["addresses"]):
             fix += " MASTER_ADDR is a loopback address here, which only rank 0's host can use."
-    yield Finding(
+    yield DoctorFinding(
         f"master.{state}",
         # With no job running, nothing should listen.
         NOTE if job.alone and state == "refused" else FAILURE,

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from ipaddress import ip_address, ip_network
 
 from commcheck._cli.doctor import interfaces
-from commcheck._cli.doctor.facts import Facts, Job, group_by
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding, name_members, some
+from commcheck._cli.doctor.facts import Facts, JobFacts, group_by
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, name_members, some
 from commcheck._cli.doctor.interfaces import COMM_ID, GLOO_VARIABLE, NCCL_VARIABLE
 
 FIND_THE_BAD_LINK = "Run commcheck-bench --pairs to find the host or link that corrupts data."
 _VARIABLES = {"gloo": GLOO_VARIABLE, "nccl": NCCL_VARIABLE}
 
 
-def gloo_interface(facts: Facts, job: Job) -> Iterator[Finding]:
+def gloo_interface(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if "addresses" not in facts.get("network", {}):
         return
     usable = {entry["interface"] for entry in interfaces.usable(facts)}
     for name in interfaces.gloo_names(facts):
         if name not in usable:
             exists = name in facts["network"]["interfaces"]
-            yield Finding(
+            yield DoctorFinding(
                 "network.gloo-ifname",
                 FAILURE,
                 f"{GLOO_VARIABLE} names {name!r}, which "
@@ -30,13 +30,13 @@ def gloo_interface(facts: Facts, job: Job) -> Iterator[Finding]:
             )
 
 
-def nccl_interface(facts: Facts, job: Job) -> Iterator[Finding]:
+def nccl_interface(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     pattern = interfaces.setting(facts, NCCL_VARIABLE)
     if "addresses" not in facts.get("network", {}):
         return
     if pattern and not interfaces.nccl_addresses_by_name(facts):
         family = facts["settings"].get("NCCL_SOCKET_FAMILY")
-        yield Finding(
+        yield DoctorFinding(
             "network.nccl-ifname",
             FAILURE,
             f"{NCCL_VARIABLE}={pattern} matches no interface that is up and has an address",
@@ -46,7 +46,7 @@ def nccl_interface(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def nccl_comm_id(facts: Facts, job: Job) -> Iterator[Finding]:
+def nccl_comm_id(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     value = facts["settings"].get(COMM_ID)
     if value is None or "addresses" not in facts.get("network", {}):
         return
@@ -54,7 +54,7 @@ def nccl_comm_id(facts: Facts, job: Job) -> Iterator[Finding]:
         return
     remote = interfaces.comm_id_address(facts)
     cause = f"no interface is on the subnet of {remote}" if remote else "it names no known host"
-    yield Finding(
+    yield DoctorFinding(
         "network.nccl-comm-id",
         FAILURE if job.backend == "nccl" else WARNING,
         f"NCCL cannot start with {COMM_ID}={value}: {cause}",
@@ -64,7 +64,7 @@ def nccl_comm_id(facts: Facts, job: Job) -> Iterator[Finding]:
     )
 
 
-def loopback(facts: Facts, job: Job) -> Iterator[Finding]:
+def loopback(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     for backend in dict.fromkeys(["gloo", job.backend]):
         local = list(filter(interfaces.is_loopback, interfaces.backend_addresses(facts, backend)))
         if not local or not (job.multi_host or job.alone):
@@ -83,7 +83,7 @@ def loopback(facts: Facts, job: Job) -> Iterator[Finding]:
             cause = f"the host name resolves to loopback ({local[0]})"
             if local[0] not in resolved:
                 cause = "the host name resolves to no address of this host, which leaves loopback"
-        yield Finding(
+        yield DoctorFinding(
             "network.loopback",
             NOTE if job.alone else FAILURE if backend == job.backend else WARNING,
             f"{cause}, so {backend} works on one host but not across hosts",
@@ -92,7 +92,7 @@ def loopback(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def shared_subnet(facts: Facts, job: Job) -> Iterator[Finding]:
+def shared_subnet(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     if "addresses" not in facts.get("network", {}) or not (job.multi_host or job.alone):
         return
     subnets: dict[str, dict[str, bool]] = {}
@@ -104,7 +104,7 @@ def shared_subnet(facts: Facts, job: Job) -> Iterator[Finding]:
                 subnets.setdefault(str(subnet), {})[device] = entry["arp_tuned"]
     for name, devices in subnets.items():
         if len(devices) > 1 and not all(devices.values()):
-            yield Finding(
+            yield DoctorFinding(
                 "network.shared-subnet",
                 NOTE if job.alone else WARNING,
                 f"{' and '.join(devices)} are on one subnet, {name}, so replies can leave by "
@@ -114,14 +114,14 @@ def shared_subnet(facts: Facts, job: Job) -> Iterator[Finding]:
             )
 
 
-def mixed_families(job: Job) -> Iterator[Finding]:
+def mixed_families(job: JobFacts) -> Iterator[DoctorFinding]:
     def family(member: Facts) -> int | None:
         addresses = interfaces.backend_addresses(member, job.backend)
         return ip_address(addresses[0]).version if addresses else None
 
     groups = group_by(job.members, family)
     if 4 in groups and 6 in groups:
-        yield Finding(
+        yield DoctorFinding(
             "network.mixed-families",
             FAILURE,
             f"{job.backend} would use IPv4 on some hosts and IPv6 on others",
@@ -130,7 +130,7 @@ def mixed_families(job: Job) -> Iterator[Finding]:
         ).at(groups[6] if len(groups[6]) <= len(groups[4]) else groups[4])
 
 
-def broken_links(job: Job) -> Iterator[Finding]:
+def broken_links(job: JobFacts) -> Iterator[DoctorFinding]:
     broken = [(caller, link) for caller in job.members for link in caller.get("broken_links", [])]
     callers: dict[tuple[str, str, str], list[str]] = {}
     for caller, link in broken:
@@ -138,7 +138,7 @@ def broken_links(job: Job) -> Iterator[Finding]:
         callers.setdefault((target, link["address"], link["error"]), []).append(caller["host"])
     if broken:
         hosts = {host for (target, _, _), names in callers.items() for host in (target, *names)}
-        yield Finding(
+        yield DoctorFinding(
             "network.link",
             FAILURE,
             f"some hosts cannot connect to others on the addresses that {job.backend} would use",
@@ -151,9 +151,9 @@ def broken_links(job: Job) -> Iterator[Finding]:
         ).at(member for member in job.members if member["host"] in hosts)
 
 
-def corruption(job: Job) -> Iterator[Finding]:
+def corruption(job: JobFacts) -> Iterator[DoctorFinding]:
     if garbled := [member for member in job.members if member.get("garbled")]:
-        yield Finding(
+        yield DoctorFinding(
             "network.corruption",
             FAILURE,
             f"the findings of {name_members(garbled)} changed on their way to rank 0",

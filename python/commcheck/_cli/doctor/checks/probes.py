@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from commcheck._cli.doctor.checks.network import FIND_THE_BAD_LINK
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, Finding
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, DoctorFinding
 
 _TORCH = ("torch.import", "Run `python -c 'import torch'` there, and repair the installation.")
 _SSL = (
@@ -26,13 +26,15 @@ _BY_PROBE = {
 }
 
 
-def failed_probes(facts: Facts, job: Job) -> Iterator[Finding]:
+def failed_probes(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     # Every probe that needs torch fails with it.
     faults = {fault["step"]: (name, fault) for name, fault in facts.get("faults", {}).items()}
     for step, (name, fault) in faults.items():
         if fault["kind"] == "no-time":
             message = "time ran out before every check was done"
-            yield Finding("run.timeout", FAILURE, message, "Raise --timeout.", (f"next: {step}",))
+            yield DoctorFinding(
+                "run.timeout", FAILURE, message, "Raise --timeout.", (f"next: {step}",)
+            )
             continue
         if step == "import torch":
             check, fix = _TORCH
@@ -45,4 +47,4 @@ def failed_probes(facts: Facts, job: Job) -> Iterator[Finding]:
             check, fix = "collectives.failed", FIND_THE_BAD_LINK
         else:
             check, fix = _BY_PROBE.get(name.split()[0], _OTHER)
-        yield Finding(check, FAILURE, f"{step} {fault['how']}", fix, tuple(fault["output"]))
+        yield DoctorFinding(check, FAILURE, f"{step} {fault['how']}", fix, tuple(fault["output"]))

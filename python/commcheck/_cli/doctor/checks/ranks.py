@@ -1,18 +1,18 @@
-"""Who came to the meeting, against who should have."""
+"""The ranks that came, against those that should have."""
 
 from collections.abc import Iterator
 
 from commcheck._base.text import name_ranks
-from commcheck._cli.doctor.facts import Job, group_by
-from commcheck._cli.doctor.findings import FAILURE, WARNING, Finding, name_members, some
+from commcheck._cli.doctor.facts import JobFacts, group_by
+from commcheck._cli.doctor.findings import FAILURE, WARNING, DoctorFinding, name_members, some
 
 _MOST_RANKS = 1 << 20  # a mistyped WORLD_SIZE must not exhaust memory
 
 
-def sizes_differ(job: Job) -> Iterator[Finding]:
+def sizes_differ(job: JobFacts) -> Iterator[DoctorFinding]:
     groups = group_by(job.members, lambda member: member["launch"]["size"])
     if len(groups) > 1:
-        yield Finding(
+        yield DoctorFinding(
             "ranks.size",
             FAILURE,
             "the ranks disagree on WORLD_SIZE",
@@ -20,7 +20,7 @@ def sizes_differ(job: Job) -> Iterator[Finding]:
             tuple(f"{size}: {name_members(members)}" for size, members in groups.items()),
         ).at(job.members)
     elif len(job.members) > (size := next(iter(groups))):
-        yield Finding(
+        yield DoctorFinding(
             "ranks.size",
             FAILURE,
             f"{len(job.members)} processes came, but WORLD_SIZE={size}",
@@ -28,10 +28,10 @@ def sizes_differ(job: Job) -> Iterator[Finding]:
         ).at(job.members)
 
 
-def duplicate_ranks(job: Job) -> Iterator[Finding]:
+def duplicate_ranks(job: JobFacts) -> Iterator[DoctorFinding]:
     groups = group_by(job.members, lambda member: member["rank"])
     if shared := {rank: members for rank, members in groups.items() if len(members) > 1}:
-        yield Finding(
+        yield DoctorFinding(
             "ranks.duplicate",
             FAILURE,
             f"duplicate {name_ranks(shared)}: claimed by more than one process",
@@ -43,12 +43,12 @@ def duplicate_ranks(job: Job) -> Iterator[Finding]:
         ).at(member for members in shared.values() for member in members)
 
 
-def absent_ranks(job: Job) -> Iterator[Finding]:
-    if not job.met:
+def absent_ranks(job: JobFacts) -> Iterator[DoctorFinding]:
+    if not job.merged:
         return
     size = min(max(member["launch"]["size"] for member in job.members), _MOST_RANKS)
     if absent := sorted(set(range(size)) - {member["rank"] for member in job.punctual}):
-        yield Finding(
+        yield DoctorFinding(
             "ranks.absent",
             FAILURE,
             f"{name_ranks(absent)} of {size} did not come in time",
@@ -58,7 +58,7 @@ def absent_ranks(job: Job) -> Iterator[Finding]:
             ranks=tuple(absent),
         )
     if silent := [member for member in job.members if member.get("silent")]:
-        yield Finding(
+        yield DoctorFinding(
             "ranks.silent",
             FAILURE,
             f"{name_members(silent)} came, then stopped answering",
@@ -66,7 +66,7 @@ def absent_ranks(job: Job) -> Iterator[Finding]:
         ).at(silent)
 
 
-def duplicate_local_ranks(job: Job) -> Iterator[Finding]:
+def duplicate_local_ranks(job: JobFacts) -> Iterator[DoctorFinding]:
     for host in group_by(job.members, lambda member: member["host"]).values():
         if len(host) > (host[0]["launch"]["local_size"] or len(host)):
             continue  # several launchers stand in for nodes on one machine
@@ -75,7 +75,7 @@ def duplicate_local_ranks(job: Job) -> Iterator[Finding]:
         )
         for (local_rank, _), members in groups.items():
             if local_rank is not None and len(members) > 1:
-                yield Finding(
+                yield DoctorFinding(
                     "ranks.local-duplicate",
                     WARNING,
                     f"{len(members)} ranks of one host have LOCAL_RANK={local_rank}, "

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from commcheck._cli.doctor.facts import Facts, Job
-from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, Finding, some
+from commcheck._cli.doctor.facts import Facts, JobFacts
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, some
 from commcheck._cli.numbers import format_size
 
 _MIB = 1 << 20
@@ -13,7 +13,7 @@ _USUAL_DESCRIPTORS = 1024
 _RDMA_LOCKED_MEMORY = 1024 * _MIB
 
 
-def shared_memory(facts: Facts, job: Job) -> Iterator[Finding]:
+def shared_memory(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     system = facts.get("system", {})
     if "shm" not in system:
         return
@@ -23,10 +23,10 @@ def shared_memory(facts: Facts, job: Job) -> Iterator[Finding]:
         "or remove what dead jobs left there."
     )
     if shm is None:
-        yield Finding("resources.shm", FAILURE, "/dev/shm is missing or not writable", fix)
+        yield DoctorFinding("resources.shm", FAILURE, "/dev/shm is missing or not writable", fix)
     # A tmpfs with no size limit reports a total of 0.
     elif shm["total"] and shm["free"] < _SHM_PER_RANK * (facts["launch"]["local_size"] or 1):
-        yield Finding(
+        yield DoctorFinding(
             "resources.shm",
             FAILURE if shm["free"] < _SHM_FLOOR else WARNING,
             f"/dev/shm is too small: {format_size(shm['free'] // _MIB * _MIB)} free of "
@@ -36,10 +36,10 @@ def shared_memory(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def descriptors(facts: Facts, job: Job) -> Iterator[Finding]:
+def descriptors(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     limit, size = facts.get("system", {}).get("descriptors", -1), facts["launch"]["size"]
     if 0 <= limit < max(_USUAL_DESCRIPTORS, 2 * size + 256):
-        yield Finding(
+        yield DoctorFinding(
             "resources.descriptors",
             FAILURE if limit < size + 32 else WARNING,
             f"the limit on open file descriptors is {limit}",
@@ -48,12 +48,12 @@ def descriptors(facts: Facts, job: Job) -> Iterator[Finding]:
         )
 
 
-def locked_memory(facts: Facts, job: Job) -> Iterator[Finding]:
+def locked_memory(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     system = facts.get("system", {})
     limit, rdma = system.get("locked_memory", -1), system.get("rdma_devices")
     matters = rdma and facts["settings"].get("NCCL_IB_DISABLE") != "1"
     if 0 <= limit < (_RDMA_LOCKED_MEMORY if matters else _MIB):
-        yield Finding(
+        yield DoctorFinding(
             "resources.memlock",
             WARNING if matters else NOTE,
             f"the limit on locked memory is {format_size(limit)}, too low for RDMA",

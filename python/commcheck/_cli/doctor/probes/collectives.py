@@ -18,19 +18,19 @@ def run(
     store: tuple[str, int, str] | None,
     rank: int,
     size: int,
-    device: int,
+    gpu: int,
     seconds: float,
 ) -> None:
     timeout = timedelta(seconds=seconds)
-    place = torch.device("cuda", device) if backend == "nccl" else torch.device("cpu")
+    device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
     torch.set_num_threads(1)
     emit(step=f"the rendezvous on {backend}")
     if backend == "nccl":
-        torch.cuda.set_device(place)
+        torch.cuda.set_device(device)
     dist.init_process_group(
         backend, store=_connect(store, timeout), rank=rank, world_size=size, timeout=timeout
     )
-    pattern = torch.arange(_ELEMENTS, device=place)
+    pattern = torch.arange(_ELEMENTS, device=device)
 
     emit(step="a checked broadcast")
     values = pattern.clone() if rank == 0 else torch.zeros_like(pattern)

@@ -1,0 +1,1 @@
+"""What a rank's measuring thread does: join, time the calls, verify the data."""

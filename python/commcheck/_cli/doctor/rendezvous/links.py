@@ -1,0 +1,84 @@
+"""Tries a connection between each pair of hosts, on the addresses that the backends would use."""
+
+import contextlib
+import os
+import socket
+
+from commcheck._base.deadline import Deadline
+from commcheck._base.threads import start_thread
+from commcheck._cli.doctor.facts import Facts, JobFacts, Section, group_by
+from commcheck._cli.doctor.interfaces import backend_addresses, is_loopback
+from commcheck._cli.doctor.rendezvous.master import connect_failure
+
+_CONNECTIONS_AT_ONCE = 128
+_SHORTEST_TRY = 0.2
+_TOKEN_BYTES = 16
+
+
+def listen(facts: Facts) -> list[Section]:
+    """Answers with a random token until the process ends: two hosts can have one address."""
+    listeners = []
+    for backend in ("gloo", "nccl"):
+        for address in backend_addresses(facts, backend):
+            if is_loopback(address) or "%" in address:
+                continue  # neither means anything to another host
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            with contextlib.suppress(OSError):  # the backend then fails too, and says why
+                server = socket.create_server((address, 0), family=family, backlog=4096)
+                token = os.urandom(_TOKEN_BYTES // 2).hex()
+                start_thread(_serve, server, token)
+                port = server.getsockname()[1]
+                listeners.append(
+                    {"backend": backend, "address": address, "port": port, "token": token}
+                )
+    return listeners
+
+
+def plan(job: JobFacts) -> Section:
+    """The first process of each host tries the listeners of the others."""
+    reporting = (member for member in job.members if "listeners" in member)
+    firsts = [host[0] for host in group_by(reporting, lambda m: m["network_id"]).values()]
+    targets = [
+        {"id": member["id"], **listener}
+        for member in firsts
+        for listener in member["listeners"]
+        if listener["backend"] == job.backend
+    ]
+    return {"callers": [member["id"] for member in firsts], "targets": targets}
+
+
+def find_broken(links: Section, my_id: str, seconds: float) -> list[Section]:
+    if my_id not in links["callers"]:
+        return []
+    targets = [target for target in links["targets"] if target["id"] != my_id]
+    deadline, pending = Deadline(seconds), iter(range(len(targets)))
+    errors: list[str | None] = [None] * len(targets)
+
+    def call_next() -> None:
+        for index in pending:
+            errors[index] = _call(targets[index], deadline)
+
+    for thread in [start_thread(call_next) for _ in targets[:_CONNECTIONS_AT_ONCE]]:
+        thread.join()
+    return [
+        {"id": target["id"], "address": target["address"], "error": error}
+        for target, error in zip(targets, errors, strict=True)
+        if error
+    ]
+
+
+def _call(target: Section, deadline: Deadline) -> str | None:
+    if (seconds := deadline.remaining) < _SHORTEST_TRY:
+        return None  # a whole batch of links was broken, which is news enough
+    try:
+        with socket.create_connection((target["address"], target["port"]), seconds) as connection:
+            token = connection.recv(_TOKEN_BYTES)
+    except OSError as error:
+        return connect_failure(error)[1]
+    return None if token == target["token"].encode() else "something else answers at that address"
+
+
+def _serve(server: socket.socket, token: str) -> None:
+    while True:
+        with contextlib.suppress(ConnectionError), server.accept()[0] as connection:
+            connection.sendall(token.encode())
