@@ -19,7 +19,7 @@ if __name__ == "__main__":
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
     os.environ.setdefault("COMMCHECK_WARN_AFTER", "60")
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    late_arrivals = importlib.import_module("faults.late_arrivals")
+    late_arrivals = importlib.import_module("comm.late_arrivals")
     seeds, wrong = range(options.seed, options.seed + options.calls), 0
     for start, hosts in enumerate(HOSTS):
         share = seeds[start :: len(HOSTS)]

@@ -81,7 +81,7 @@ class Counting:
 
 def simulate(size: int, per_host: int, calls: int = 20) -> None:
     server = serve_on()
-    link = StoreClient(server)
+    client = StoreClient(server)
     ranks = range(size)
     hosts = [ranks[first : first + per_host] for first in ranks[::per_host]]
     rounds = StoreRounds("job", len(hosts))
@@ -95,7 +95,7 @@ def simulate(size: int, per_host: int, calls: int = 20) -> None:
 
     def host(party: int) -> tuple[int, float, int]:
         counts: Counter[str] = Counter()
-        with link.connect() as store:
+        with client.connect() as store:
             store.client = Counting(store.client, counts)
             for number in range(1, calls + 2):
                 records = {
@@ -125,7 +125,7 @@ def simulate(size: int, per_host: int, calls: int = 20) -> None:
         f"{max(seconds) * 1e3:>11.1f}{np.median(deciding) * 1e3:>13.2f}{server.num_keys():>6}"
         f"{lines[0]:>21}"
     )
-    link.close()
+    client.close()
 
 
 def simulated() -> None:

@@ -4,22 +4,24 @@ Every rank derives the whole script and everybody's data from the seed, so it kn
 communication which bytes, or which error, each call must give.
 """
 
-import os
 import random
-import signal
+import tempfile
 import time
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 import commcheck
+import strikes
 from commcheck.testing import Lost
 from commcheck.testing._launch import launch
 from commcheck.testing._transports import damaged_transports
+from waiting import Flags, is_stopped
 
 CALLS = ["str", "broadcast", "gather", "all_gather", "ragged", "object", "barrier"]
 FAULTS = [None] * 8 + ["slow", "tag", "argument", "flip"]
@@ -108,18 +110,14 @@ def script(seed, world_size, steps):
     return groups, plan
 
 
-def play(rank, step, group):
+def play(rank, step, group, flags):
     """Returns the error's text, if the step has one, for comparison between ranks."""
     struck = step.fault if rank == step.victim else None
-    fatal = step.fault in ("late", "kill", "stop")
-    options = {"group": group, "tag": "a", "timeout": 1.5 if fatal else 100}
-    if fatal:
-        commcheck.safe_barrier()
-        dist.barrier()
-    if struck in ("slow", "late", "kill", "stop"):
-        time.sleep({"slow": 0.02, "late": 5}.get(struck, 0.2))
-    if struck in ("kill", "stop"):
-        os.kill(os.getpid(), signal.SIGKILL if struck == "kill" else signal.SIGSTOP)
+    options = {"group": group, "tag": "a"}
+    if step.fault in ("late", "kill", "stop"):
+        stage_absence(rank, step, flags)
+    elif struck == "slow":
+        time.sleep(0.02)
     options |= {"tag": {"tag": "b"}, "argument": {"timeout": -1}}.get(struck, {})
     damage = flip_once(step.seed) if struck else None
     try:
@@ -130,10 +128,29 @@ def play(rank, step, group):
         tie = step.fault == "tag" and len(step.members) == 2
         assert tie or step.victim in error.ranks, (step, error)
         assert len(error.ranks) == 1 + (step.fault == "flip"), (step, error)
+        if step.fault == "late":
+            flags.set(f"raised {rank}")
         return str(error)
     assert step.fault not in ERRORS, step
     assert received == step.expected(rank), step
     return None
+
+
+def stage_absence(rank, step, flags):
+    """The victim fails once the others wait. Only a killed one is found without a deadline."""
+    victim = strikes.processes()[step.victim]
+    others = [each for each in step.members if each != step.victim]
+    commcheck.safe_barrier()
+    if rank == step.victim and step.fault == "late":
+        flags.wait([f"raised {each}" for each in others])
+    elif rank == step.victim:
+        flags.wait(others)
+        strikes.strike(strikes.KILL if step.fault == "kill" else strikes.STOP)
+    elif step.fault == "late":
+        strikes.time_out_together(flags, others)
+    else:
+        strikes.flag_when_waiting(flags)
+        strikes.time_out_when(lambda: is_stopped(victim))
 
 
 def flip_once(seed):
@@ -157,16 +174,16 @@ def run(seed, steps):
     def body(rank):
         handles = [None] + [dist.new_group(members) for members in groups[1:]]
         return {
-            step.seed: play(rank, step, handles[group])
+            step.seed: play(rank, step, handles[group], Flags(Path(directory)))
             for group, step in plan
             if rank in step.members
         }
 
     victim = plan[-1][1].victim
     hosts, store = dice.randint(1, world_size), dice.choice(["agent", "agent", "file"])
-    results = launch(
-        body, world_size, hosts=hosts, store=store, may_die=[victim], timeout=60 + steps
-    )
+    options = {"hosts": hosts, "store": store, "timings": strikes.UNHURRIED}
+    with tempfile.TemporaryDirectory() as directory:
+        results = launch(body, world_size, may_die=[victim], timeout=60 + steps, **options)
     survivors = [texts for texts in results if not isinstance(texts, Lost)]
     for _, step in plan:
         assert len({texts[step.seed] for texts in survivors if step.seed in texts}) <= 1, step

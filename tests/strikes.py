@@ -1,15 +1,44 @@
-"""Faults that a rank inflicts on itself at a chosen point inside a checked call."""
+"""Faults that a rank inflicts on itself at a chosen point inside a checked call.
+
+Tests give such calls no time-out. `time_out_when` brings the deadline once all is in place, so
+that a rank that the machine holds up is never taken for the absent one.
+"""
 
 import ctypes
 import os
 import signal
-import threading
+import sys
 import time
 from pathlib import Path
 
-from commcheck._comm import Call
+import psutil
+import torch.distributed as dist
+
+from commcheck._base import clock, hooks
+from commcheck._base.timings import timings
+from commcheck._comm import Call, own_call
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
+
+# Timings for tests in which no live rank stays silent. The long ones then cost nothing.
+UNHURRIED = {
+    "call_interval": 0.02,
+    "neighbour_interval": 0.05,
+    **dict.fromkeys(["answer", "store_request", "store_post", "forward_to_first_rank"], 20),
+    "report": 25,
+}
+
+
+def set_timings(**seconds):
+    for name, value in seconds.items():
+        setattr(timings, name, value)
+
+
+def processes():
+    """Those of all ranks, learnt without a checked call."""
+    pids = [None] * dist.get_world_size()
+    dist.all_gather_object(pids, os.getpid())
+    return [psutil.Process(pid) for pid in pids]
 
 
 def strike(signal_number):
@@ -30,14 +59,44 @@ def in_transfer(action):
     Call.move = struck
 
 
-def after(seconds, action, *arguments):
-    timer = threading.Timer(seconds, action, arguments)
-    timer.daemon = True
-    timer.start()
+def while_waiting(action, condition=lambda: True):
+    """Runs `action` once, when this rank next waits in a round and `condition` holds."""
+
+    def hook():
+        comm = own_call().comm
+        if (comm.hosts or comm.rounds.number) and condition():
+            hooks.while_waiting.remove(hook)
+            action()
+
+    hooks.while_waiting.append(hook)
 
 
-def hold_the_gil(seconds):
-    ctypes.PyDLL(None).sleep(seconds)
+def flag_when_waiting(flags):
+    """Sets the flag that is named after this rank."""
+    while_waiting(lambda: flags.set(dist.get_rank()))
+
+
+def time_out_when(condition):
+    def time_out():
+        call = own_call()
+        call._timeout = clock.now() - call.started
+
+    while_waiting(time_out, condition)
+
+
+def time_out_together(flags, ranks, also=()):
+    """This rank's call times out once all of `ranks` wait, and the flags `also` are set."""
+    flag_when_waiting(flags)
+    time_out_when(lambda: flags.are_set([*ranks, *also]))
+
+
+def hold_the_gil(flags, name):
+    """Sets the flag once no other thread can run."""
+    sys.setswitchinterval(1000)
+    time.sleep(0.02)  # threads that are queueing for the GIL still count the old interval
+    libc = ctypes.PyDLL(None)
+    libc.mkdir(bytes(flags.directory / name), 0o700)
+    libc.sleep(600)
 
 
 def segments():

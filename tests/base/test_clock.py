@@ -1,26 +1,40 @@
 """The clock of the deadlines leaves out the time in which a process is suspended."""
 
-import signal
 import subprocess
 import sys
 import time
 
+import psutil
+
+from waiting import is_stopped, wait_for
+
 PROGRAM = """
-import sys, time
+import os, signal, time
 from commcheck._base.clock import now
+from commcheck._base.threads import Future
+
 start, real = now(), time.monotonic()
-time.sleep(1)
-print(now() - start, flush=True)
-sys.stdin.readline()
-print(time.monotonic() - real - (now() - start))
+time.sleep(0.1)
+assert now() - start > 0.09
+
+def suspend():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(600)
+
+waited = now()
+assert not Future(suspend).wait(1.0)
+assert now() - waited >= 1.0  # the wait has gone on after the suspension
+assert time.monotonic() - real - (now() - start) > 0.5
 """
 
 
-def test_it_runs_while_the_process_sleeps_and_stands_while_it_is_stopped():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", PROGRAM], **pipes) as process:
-        assert float(process.stdout.readline()) > 0.9
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(2)
-        process.send_signal(signal.SIGCONT)
-        assert float(process.communicate("\n", timeout=60)[0]) > 1.3
+def test_it_runs_while_the_process_sleeps_and_no_wait_counts_the_time_it_is_stopped():
+    process = psutil.Popen([sys.executable, "-c", PROGRAM], stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for(lambda: is_stopped(process) or process.poll() is not None)
+        time.sleep(1.2)
+        process.resume()
+        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+    finally:
+        if process.poll() is None:
+            process.kill()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from commcheck import safe_broadcast, safe_broadcast_str
-from commcheck._base import settings as _settings
+from commcheck._base import settings
 from settings import ROUTES, on
 
 
@@ -17,21 +17,21 @@ from settings import ROUTES, on
 def test_a_variable_may_lift_the_limit(monkeypatch, text):
     monkeypatch.setenv("COMMCHECK_TIMEOUT", text)
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", text)
-    settings = _settings.read()
-    assert settings.timeout == settings.warn_after == math.inf
+    chosen = settings.read()
+    assert chosen.timeout == chosen.warn_after == math.inf
 
 
 @pytest.mark.parametrize("text", ["-inf", "nan", "0", "infinite"])
 def test_a_bad_variable_is_named(monkeypatch, text):
     monkeypatch.setenv("COMMCHECK_TIMEOUT", text)
     with pytest.raises(ValueError, match="COMMCHECK_TIMEOUT"):
-        _settings.read()
+        settings.read()
 
 
 def test_a_number_beyond_any_float_keeps_its_sign():
-    assert _settings.seconds(10**400) == _settings.seconds(Fraction(10**400, 3)) == math.inf
+    assert settings.seconds(10**400) == settings.seconds(Fraction(10**400, 3)) == math.inf
     with pytest.raises(ValueError, match="timeout must be positive"):
-        _settings.seconds(-(10**5000))
+        settings.seconds(-(10**5000))
 
 
 @on(*ROUTES)

@@ -1,19 +1,24 @@
 """Seeded calls for which some ranks come late: around the deadline, or after the others' error."""
 
 import random
+import tempfile
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 
+import strikes
 from commcheck import safe_barrier
+from commcheck._base import hooks
 from commcheck.testing._launch import launch
+from strikes import UNHURRIED
 from verdicts import attempt
+from waiting import Flags
 
 SIZE = 8
-_TIMEOUT = 0.3
 
 
-def play(seed, rank):
+def play(seed, rank, flags):
     """The late ranks, and this rank's error."""
     dice = random.Random(seed)
     late = sorted(dice.sample(range(SIZE), dice.choice([1, 1, 2, 4, 7])))
@@ -22,11 +27,16 @@ def play(seed, rank):
     group = dist.new_group()
     if not first_call:
         safe_barrier(group=group)
-    dist.barrier()
-    if rank in late:
-        dist.barrier() if after_error else time.sleep(_TIMEOUT - 0.02)
+    punctual = [each for each in range(SIZE) if each not in late]
+    if rank in punctual:
+        strikes.time_out_together(flags, punctual)
+    elif after_error:
+        dist.barrier()
+    else:
+        flags.wait(punctual)
         time.sleep(delays[rank])
-    error = attempt(safe_barrier, group=group, timeout=30 if rank in late else _TIMEOUT).error
+    error = attempt(safe_barrier, group=group).error
+    hooks.while_waiting.clear()
     if after_error and rank not in late:
         dist.barrier()
     dist.barrier()
@@ -35,13 +45,16 @@ def play(seed, rank):
 
 
 def run(seeds, hosts):
-    """By seed, what was raised: all calls that failed, those that split, and those that wronged."""
+    """By seed, the errors of all calls, of split ones, and of those that blame a punctual rank."""
 
     def body(rank):
         safe_barrier()
-        return [play(seed, rank) for seed in seeds]
+        return [play(seed, rank, Flags(Path(directory, str(seed)))) for seed in seeds]
 
-    results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds))
+    with tempfile.TemporaryDirectory() as directory:
+        for seed in seeds:
+            Path(directory, str(seed)).mkdir()
+        results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds), timings=UNHURRIED)
     failed, split, innocent = {}, {}, {}
     for seed, outcomes in zip(seeds, zip(*results, strict=True), strict=True):
         late, errors = outcomes[0][0], {error for _, error in outcomes}

@@ -1,17 +1,25 @@
 """Whole programs, for what only a real launcher or a real interpreter exit can show.
 
-python programs.py NAME
+python programs.py NAME             one rank
+python programs.py NAME DIRECTORY   two ranks, forked so that torch is imported once
 """
 
+import ctypes
 import os
+import socket
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import commcheck
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import strikes
+from waiting import Flags
 
 
 def forget_gloos_addresses():
@@ -21,21 +29,28 @@ def forget_gloos_addresses():
     dist.barrier()
 
 
+def flags():
+    return Flags(Path(os.environ["FLAGS"]))
+
+
 def restarts(rank):
-    """The first run dies in the handshake, the second after a time-out, the third in a call."""
+    """The first run dies in the bootstrap, the second after a time-out, the third in a call."""
     forget_gloos_addresses()
     run = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    if run == 0:
-        commcheck.watch()
-        time.sleep(0.5) if rank else commcheck.safe_barrier()
+    if run in (0, 2):
+        commcheck.safe_broadcast_str("run 2") if run else commcheck.watch()
+    if run == 1 and rank:
+        time.sleep(600)
     elif run == 1:
-        time.sleep(60) if rank else commcheck.safe_barrier(timeout=0.2)
+        commcheck.safe_barrier(timeout=0.1)
+    elif rank == (0 if run == 3 else 1):
+        flags().wait([run])
     else:
-        time.sleep(0.5 * (rank == 0))
-        text = commcheck.safe_broadcast_str(f"run {run}", timeout=30)
-        if run == 3:
-            return print(f"rank {rank} got {text}\n", end="")
-        time.sleep(0.2) if rank else commcheck.safe_barrier()
+        strikes.while_waiting(lambda: flags().set(run))
+    if run == 3:
+        return print(f"rank {rank} got {commcheck.safe_broadcast_str('run 3')}\n", end="")
+    if rank == 0:
+        commcheck.safe_barrier()
     os._exit(1)
 
 
@@ -43,15 +58,27 @@ def uncaught(rank):
     commcheck.safe_barrier()
     if rank == 1:
         raise FileNotFoundError("weights.pt")
-    commcheck.safe_barrier(timeout=50)
+    commcheck.safe_barrier()
 
 
 def crash_before_any_call(rank):
     dist.barrier()
     if rank == 1:
-        time.sleep(0.5)
+        flags().wait([0])
         raise ValueError("bad config")
-    commcheck.safe_barrier(timeout=100)
+    strikes.flag_when_waiting(flags())
+    commcheck.safe_barrier()
+
+
+class SlowTeardown:
+    """Holds up the interpreter's shutdown, when no module can be relied on, while rank 1 exits."""
+
+    def __init__(self):
+        self.flag, self.mkdir, self.sleep = f"{flags().directory}/teardown", os.mkdir, time.sleep
+
+    def __del__(self):
+        self.mkdir(self.flag)
+        self.sleep(0.7)
 
 
 def abandoned_transfer(rank):
@@ -59,12 +86,12 @@ def abandoned_transfer(rank):
     commcheck.safe_barrier()
     if rank == 1:
         transport = sys.modules["commcheck._transport.gloo"].GlooTransport
-        transport.run = lambda *_: time.sleep(3) or os._exit(0)
+        transport.run = lambda *_: flags().wait(["teardown"]) or os._exit(0)
     else:
-        global slow_teardown
-        slow_teardown = type("Slow", (), {"__del__": lambda _, sleep=time.sleep: sleep(4)})()
+        sys.slow_teardown = SlowTeardown()
+        strikes.in_transfer(lambda: strikes.time_out_when(lambda: True))
     try:
-        commcheck.safe_broadcast(torch.ones(100_000), 1, timeout=0.3)
+        commcheck.safe_broadcast(torch.ones(100_000), 1)
     except commcheck.MissingRankError as error:
         print(error.ranks)
 
@@ -86,9 +113,38 @@ def healthy(rank):
     if rank == 1:
         ((text,),) = DataLoader(TriesACall(), num_workers=1, multiprocessing_context="spawn")
         assert "DataLoader worker" in text
-    assert commcheck.safe_broadcast(torch.full((9000,), rank), timeout=100).sum() == 0
+    assert commcheck.safe_broadcast(torch.full((9000,), rank)).sum() == 0
+
+
+def fork_pair(directory):
+    """Returns in each rank, which then ends as any script does. Rank 0 hosts the store."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="2")
+    children = []
+    for rank in range(2):
+        if not (child := os.fork()):
+            os.environ.update(RANK=str(rank), COMMCHECK_HOST_ID=str(rank * ("APART" in os.environ)))
+            for descriptor, name in ((1, "out"), (2, "err")):
+                os.dup2(os.open(directory / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
+            if rank and "SHIFT_CLOCKS" in os.environ:
+                shift_clocks()
+            return
+        children.append(child)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
+    os._exit(0)
+
+
+def shift_clocks():
+    """Returns in a child, since only children enter a new time namespace."""
+    assert ctypes.CDLL(None).unshare(0x80) == 0  # CLONE_NEWTIME
+    Path("/proc/self/timens_offsets").write_text("monotonic 90000 0\nboottime 70000 0\n")
+    if child := os.fork():
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 if __name__ == "__main__":
+    if sys.argv[2:]:
+        fork_pair(Path(sys.argv[2]))
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](dist.get_rank())

@@ -1,24 +1,23 @@
-"""A store without libuv, no new connections, no new threads, and time that stands still."""
+"""A store without libuv, no new connections, and no new threads."""
 
-import os
-import signal
 import socket
 import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import commcheck
+import strikes
 from commcheck import MissingRankError, safe_barrier, safe_broadcast, safe_broadcast_str
 from commcheck._base import threads
 from commcheck._store.client import StoreClient
 from commcheck.testing._launch import launch
+from strikes import UNHURRIED
 from verdicts import attempt, one_verdict
-from waiting import wait_for
+from waiting import Flags, wait_for
 
 
 @pytest.mark.parametrize("guarded", [False, True])
@@ -48,20 +47,24 @@ def test_a_server_without_libuv(guarded, tmp_path):
             store.wait(["done 1", "done 2"])
         return outcome
 
-    for error, _ in launch(body, 3, hosts=3, init=False):
+    for error, _ in launch(
+        body, 3, hosts=3, init=False, timings=UNHURRIED | {"wake_gloo_after": 20}
+    ):
         assert (type(error), error.ranks) == (commcheck.MismatchError, (2,))
 
 
 @pytest.mark.parametrize("hosts", [1, 3])
-def test_a_report_needs_no_new_connection(hosts):
+def test_a_report_needs_no_new_connection(hosts, tmp_path):
     def body(rank):
         safe_barrier()
         StoreClient._clone = lambda _: time.sleep(60)
-        outcome = attempt(safe_barrier, timeout=0.3) if rank else None
+        strikes.time_out_together(Flags(tmp_path), [1, 2])
+        outcome = attempt(safe_barrier) if rank else None
         dist.barrier()
         return outcome
 
-    assert "alive" in one_verdict(launch(body, 3, hosts=hosts), MissingRankError, [0])
+    results = launch(body, 3, hosts=hosts, timings=UNHURRIED)
+    assert "alive" in one_verdict(results, MissingRankError, [0])
 
 
 @pytest.mark.parametrize("first_call", [True, False])
@@ -78,18 +81,5 @@ def test_a_rank_that_can_start_no_thread(first_call):
         dist.barrier()
         return outcome
 
-    assert "thread" in one_verdict(launch(body, 2, hosts=2), MissingRankError, [1])
-
-
-def test_a_wait_for_a_job_counts_no_suspended_time():
-    def body(rank):
-        pids = commcheck.safe_all_gather_object(os.getpid())
-        if rank == 0:
-            job = threads.Future(lambda: (os.kill(pids[0], signal.SIGSTOP), time.sleep(0.05)))
-            assert job.wait(1.3)
-        else:
-            wait_for(lambda: psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED)
-            time.sleep(1.5)
-            os.kill(pids[0], signal.SIGCONT)
-
-    launch(body, 2)
+    results = launch(body, 2, hosts=2, timings=UNHURRIED | {"answer": 0.3})
+    assert "thread" in one_verdict(results, MissingRankError, [1])

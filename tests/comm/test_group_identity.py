@@ -18,16 +18,16 @@ def register(group, name, ranks, store):
         store=store,
         group_name=name,
         backend_config="cpu:gloo",
-        rank_mapping={rank: place for place, rank in enumerate(ranks)},
+        rank_mapping={rank: group_rank for group_rank, rank in enumerate(ranks)},
     )
 
 
 def connect(label, ranks, name):
     """NCCL splits without the store, so the name need not be the one under which ranks meet."""
     store = dist.PrefixStore(label, c10d._get_default_store())
-    place, gloo = ranks.index(dist.get_rank()), dist.ProcessGroup.BackendType.GLOO
-    group = dist.ProcessGroup(store, place, len(ranks))
-    backend = dist.ProcessGroupGloo(store, place, len(ranks))
+    group_rank, gloo = ranks.index(dist.get_rank()), dist.ProcessGroup.BackendType.GLOO
+    group = dist.ProcessGroup(store, group_rank, len(ranks))
+    backend = dist.ProcessGroupGloo(store, group_rank, len(ranks))
     group._register_backend(torch.device("cpu"), gloo, backend)
     group._set_default_backend(gloo)
     group._set_group_name(name)
@@ -52,7 +52,7 @@ def test_members_agree_on_a_key_whenever_they_use_and_destroy_groups(rank, follo
     if rank == 0:
         dist.destroy_process_group(first)
         dist.destroy_process_group(third)
-    assert safe_broadcast_str(str(rank), 1, group=second, timeout=30) == "1"
+    assert safe_broadcast_str(str(rank), 1, group=second) == "1"
     if rank == 1:
         dist.destroy_process_group(third)
     for _ in range(2):  # or torch would give the next group the name of `second`
@@ -69,7 +69,7 @@ def test_members_agree_on_a_key_whenever_they_use_and_destroy_groups(rank, follo
 def test_two_groups_of_the_same_ranks_are_not_taken_for_one(rank):
     dist.new_group([0])
     groups = split("first"), split("second")
-    assert type(attempt(safe_barrier, group=groups[rank], timeout=0.2).error) is MissingRankError
+    assert type(attempt(safe_barrier, group=groups[rank], timeout=0.05).error) is MissingRankError
     dist.barrier()
 
 
@@ -84,4 +84,4 @@ def test_a_shrunk_default_group(rank):
     c10d._update_default_pg(group)
     assert current_registry() is None
     register(group, name, [0, 2], store)
-    assert safe_broadcast_str(str(rank), 1, timeout=30) == "2"
+    assert safe_broadcast_str(str(rank), 1) == "2"

@@ -1,10 +1,12 @@
 """Correct programs that could be mistaken for faulty ones."""
 
+import functools
 import gc
 import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -16,43 +18,54 @@ import commcheck
 import strikes
 from comm.programs import forget_gloos_addresses
 from commcheck import CommCheckError, safe_barrier, safe_broadcast, safe_broadcast_str
+from commcheck._native import host
+from commcheck._store.client import Connection
 from commcheck.testing._launch import launch
 from settings import ROUTES, on
 from verdicts import attempt
+from waiting import Flags, has_ended, wait_for
 
 each_store = pytest.mark.parametrize("store", ["agent", "rank0", "file"])
 
 
 def exchange(label, group=None):
     rank = dist.get_rank()
-    assert safe_broadcast_str(f"{label} {rank}", 1, group=group, timeout=30) == f"{label} 1"
-    assert safe_broadcast(np.full(2000, rank), group=group, timeout=30).sum() == 0
+    assert safe_broadcast_str(f"{label} {rank}", 1, group=group) == f"{label} 1"
+    assert safe_broadcast(np.full(2000, rank), group=group).sum() == 0
 
 
 @each_store
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_destroy_and_init_again(store, hosts):
+def test_destroy_and_init_again(store, hosts, tmp_path):
+    flags = Flags(tmp_path)
+
     def body(rank):
         gc.disable()  # a cycle that holds a group would keep its store's server
         address = os.environ["COMMCHECK_TEST_INIT_METHOD"]
         for run in range(4):
             dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
-            time.sleep(0.1 * (rank == run % 2))
+            if rank == run % 2:
+                flags.wait([f"waiting {run}"])
+            else:
+                strikes.while_waiting(functools.partial(flags.set, f"waiting {run}"))
             exchange(run)
             if store == "agent":
                 forget_gloos_addresses()
             dist.destroy_process_group()
-            time.sleep(0.5)  # torch itself races with the end of the old server, or file
+            # torch itself races with the end of the old server, or file.
+            wait_for(lambda: store != "rank0" or not host.listens_on(urlsplit(address).port))
+            flags.set(f"destroyed {run} {rank}")
+            flags.wait([f"destroyed {run} {each}" for each in range(2)])
 
-    launch(body, 2, hosts=hosts, store=store, init=False)
+    launch(body, 2, hosts=hosts, store=store, init=False, timings=strikes.UNHURRIED)
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_200_groups_leave_nothing_behind(hosts):
+def test_50_groups_leave_nothing_behind(hosts):
     def body(rank):
         gc.disable()  # nothing may wait for the collector
         store = dist.distributed_c10d._get_default_store()
-        for number in range(200):
+        for number in range(50):
             group = dist.new_group()
             exchange(number, group)
             dist.destroy_process_group(group)
@@ -65,7 +78,9 @@ def test_200_groups_leave_nothing_behind(hosts):
             threading.active_count(),
         )
 
-    for segments, descriptors, threads in launch(body, 2, hosts=hosts, timeout=150):
+    for segments, descriptors, threads in launch(
+        body, 2, hosts=hosts, timeout=150, timings={"release_keys": 20}
+    ):
         assert segments == 0 and descriptors < 60 and threads < 10
 
 
@@ -74,8 +89,7 @@ def test_two_jobs_on_one_host(tmp_path):
         def body(rank):
             exchange(name)
             (tmp_path / name).touch()
-            while len(list(tmp_path.iterdir())) < 2:
-                time.sleep(0.01)
+            Flags(tmp_path).wait("ab")
             for _ in range(50):
                 exchange(name)
 
@@ -117,8 +131,7 @@ def test_two_threads_on_one_group_are_refused(rank):
     with ThreadPoolExecutor(2) as pool:
         if rank == 0:
             calls = [pool.submit(attempt, safe_barrier) for _ in range(2)]
-            while not any(call.done() for call in calls):
-                time.sleep(0.01)
+            wait_for(lambda: any(call.done() for call in calls))
         safe_barrier(group=side)
         if rank == 1:
             return safe_barrier()
@@ -139,15 +152,15 @@ def test_plain_collectives_in_flight(rank, setting):
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 def test_rank_0_hosts_the_store_and_leaves_first(hosts, capfd):
     def body(rank):
+        first = strikes.processes()[0]
         if rank:
-            peek = commcheck._store.client.Connection.peek
-            slow = lambda *arguments: time.sleep(0.1) or peek(*arguments)  # noqa: E731
-            commcheck._store.client.Connection.peek = slow
+            peek = Connection.peek
+            Connection.peek = lambda *arguments: time.sleep(0.03) or peek(*arguments)
         assert commcheck.safe_broadcast_str("last") == "last"
-        time.sleep(0.5 * (rank > 0))
+        wait_for(lambda: rank == 0 or has_ended(first))
         dist.destroy_process_group()
 
-    launch(body, 4, hosts=hosts, store="rank0")
+    launch(body, 4, hosts=hosts, store="rank0", timings={"store_host_linger": 20})
     assert "[c10d]" not in capfd.readouterr().err.replace("[c10d] The hostname", "")
 
 

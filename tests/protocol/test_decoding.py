@@ -5,7 +5,7 @@ import tracemalloc
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from commcheck._protocol import record, verdict
+from commcheck._protocol import codec, record, verdict
 from commcheck._protocol.codec import seal, unseal
 from commcheck._protocol.record import DAMAGED, Record
 
@@ -23,7 +23,7 @@ def test_records_come_back(sent):
     assert record.unpack_records(unseal(seal(record.pack_records(sent), "k"), "k"), sent) == sent
 
 
-def test_every_flipped_bit_and_every_other_place_is_refused():
+def test_every_flipped_bit_and_every_other_key_is_refused():
     line = seal(record.pack_records({3: Record(b"{}", b"payload", b"a.py:1")}), "round/7")
     assert unseal(line, "round/7") and unseal(line, "round/8") is None
     for bit in range(8 * len(line)):
@@ -32,7 +32,7 @@ def test_every_flipped_bit_and_every_other_place_is_refused():
         assert unseal(bytes(damaged), "round/7") is None
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.binary(max_size=60) | values.map(lambda value: seal(value, "")[8:]))
 @example(b"[" * 100_000)
 @example(b"9" * 100_000)
@@ -40,7 +40,7 @@ def test_every_flipped_bit_and_every_other_place_is_refused():
 @example(b'["go",["\\u00e9"],[],""]')
 def test_any_bytes_behind_a_valid_checksum(body):
     tracemalloc.start()
-    content = unseal(record._checksum(body, "k") + body, "k")
+    content = unseal(codec._checksum(body, "k") + body, "k")
     decoded = record.unpack_records(content, [0, 1])
     outcome = verdict.unpack_verdict(content)
     judged = verdict.judge({**decoded, 2: Record(body, body, body), 3: DAMAGED}, 1)

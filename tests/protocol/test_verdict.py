@@ -40,12 +40,12 @@ def test_equal_signatures_go_on_whatever_their_sites(data, signature):
 
 
 @given(groups(sound))
-def test_the_largest_camp_is_never_blamed(records):
-    camps = Counter(record.signature for record in records.values())
+def test_the_largest_side_is_never_blamed(records):
+    sides = Counter(record.signature for record in records.values())
     result = verdict.judge(records, 1)
-    assert result.kind == (verdict.GO if len(camps) == 1 else verdict.MISMATCH)
+    assert result.kind == (verdict.GO if len(sides) == 1 else verdict.MISMATCH)
     (spared,) = {record.signature for rank, record in records.items() if rank not in result.ranks}
-    assert len(records) - len(result.ranks) == camps[spared] == max(camps.values())
+    assert len(records) - len(result.ranks) == sides[spared] == max(sides.values())
 
 
 @given(groups(sound | failed | st.just(DAMAGED.signature)), st.randoms())
@@ -78,12 +78,12 @@ def test_messages_stay_short_when_1024_ranks_all_differ():
         verdict.judge({r: Record(sign(call="c", **{field: r}), trace, b"%d" % r) for r in ranks}, 1)
         for field in ("tag", "failed")
     ]
-    sightings = {
+    statuses = {
         r: RankStatus(Identity(f"node{r}", r, "", 0, 0, 0, ""), DEAD, f"exited with {r}")
         for r in ranks
     }
-    roll = {r + 1: f"a.py:{r}" for r in ranks}
-    results.append(write_report(Stall("c (call 2)", 60.0, roll, ranks, number=2), sightings))
+    arrived = {r + 1: f"a.py:{r}" for r in ranks}
+    results.append(write_report(Stall("c (call 2)", 60.0, arrived, ranks, number=2), statuses))
     for result in results:
         assert len(result.ranks) >= 1023
         assert len(result.message.splitlines()) < 30 and len(result.message) < 4000

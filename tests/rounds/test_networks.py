@@ -2,11 +2,9 @@
 
 import os
 import subprocess
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import netns
 import strikes
@@ -17,8 +15,9 @@ from commcheck import (
     safe_barrier,
     safe_broadcast,
 )
-from commcheck._comm import hosts_of
+from commcheck._comm import hosts_of, own_call
 from verdicts import attempt, one_verdict
+from waiting import Flags
 
 
 def exchange(rank):
@@ -62,25 +61,37 @@ def test_a_bit_flipped_on_the_wire():
 
 
 @pytest.mark.parametrize("when", ["before", "in a transfer"])
-def test_a_partition(when):
+def test_a_partition(when, tmp_path):
+    flags = Flags(tmp_path)
     with netns.Network(3) as net:
 
         def body(rank):
-            data = torch.ones(8 << 20)
-            safe_barrier()
-            if rank == 2 and when == "before":
-                time.sleep(0.2)
+            def cut():
+                flags.wait([0, 1])
                 net.partition(net.hosts[2])
-            elif rank == 2:
-                strikes.in_transfer(lambda: net.partition(net.hosts[2]))
-            return attempt(safe_broadcast, data, timeout=2)
+                strikes.set_timings(store_request=0.1, store_post=0.1, report=0.1)
+                flags.set("cut")
 
-        *inside, (error, seconds) = net.run(body)
-    assert "not answering" in one_verdict(inside, MissingRankError, [2], within=5)
-    assert type(error) is MissingRankError and error.ranks == () and seconds < 5
+            safe_barrier()
+            if rank != 2:
+                strikes.flag_when_waiting(flags)
+            elif when == "before":
+                cut()
+            else:
+                strikes.in_transfer(cut)
+            strikes.time_out_when(lambda: flags.are_set(["cut"]))
+            return attempt(safe_broadcast, torch.ones(2 << 20))
+
+        *inside, (error, _) = net.run(body, timings=strikes.UNHURRIED | {"answer": 1.0})
+    assert "not answering" in one_verdict(inside, MissingRankError, [2])
+    assert type(error) is MissingRankError and error.ranks == ()
 
 
-def test_a_broken_link_between_ranks_that_both_reach_the_store():
+def test_a_broken_link_between_ranks_that_both_reach_the_store(tmp_path):
+    def is_stuck(rank):
+        call = own_call()
+        return call.comm.rounds.number == 4 if rank == 1 else call.moving
+
     with netns.Network(3) as net:
 
         def body(rank):
@@ -88,21 +99,25 @@ def test_a_broken_link_between_ranks_that_both_reach_the_store():
             if rank == 0:
                 net.partition(net.hosts[0], net.hosts[2])
             safe_barrier()
-            return attempt(safe_broadcast, torch.ones(5000), timeout=1)
+            flags = Flags(tmp_path)
+            # Rank 1 has its data, and waits in the next round.
+            strikes.while_waiting(lambda: flags.set(rank), lambda: is_stuck(rank))
+            strikes.time_out_when(lambda: flags.are_set(range(3)))
+            return attempt(safe_broadcast, torch.ones(5000))
 
-        results = net.run(body, store_place=net.switch.place)
-    text = one_verdict(results, MissingRankError, [0, 2], within=4)
+        results = net.run(body, store_place=net.switch.place, timings=strikes.UNHURRIED)
+    text = one_verdict(results, MissingRankError, [0, 2])
     assert "rank 2  receiving from rank 0" in text
 
 
-def test_killing_every_rank_leaves_no_segment_and_none_is_open_to_others():
+def test_killing_every_rank_leaves_no_segment_and_none_is_open_to_others(tmp_path):
     def body(rank):
         safe_barrier()
         links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
         (link,) = [p for p in links if "/dev/shm/commcheck-" in os.path.realpath(p)]
         assert (os.stat(link).st_mode & 0o777, os.stat(link).st_nlink) == (0o600, 0)
-        dist.barrier()
-        time.sleep(0.2)
+        Flags(tmp_path).set(rank)
+        Flags(tmp_path).wait(range(3))
         strikes.strike(strikes.KILL)
 
     with netns.Network(1) as net:

@@ -21,15 +21,8 @@ from waiting import has_ended, wait_for
 
 def exchange(group):
     rank, leader = dist.get_rank(), dist.get_process_group_ranks(group)[0]
-    assert safe_broadcast_str(str(rank), 2, group=group, timeout=30) == "2"
-    assert (safe_broadcast(np.full(2000, rank), group=group, timeout=30) == leader).all()
-
-
-def process_of_rank_0():
-    """Without a checked call."""
-    pids = [None] * dist.get_world_size()
-    dist.all_gather_object(pids, os.getpid())
-    return psutil.Process(pids[0])
+    assert safe_broadcast_str(str(rank), 2, group=group) == "2"
+    assert (safe_broadcast(np.full(2000, rank), group=group) == leader).all()
 
 
 @pytest.mark.parametrize(
@@ -38,7 +31,7 @@ def process_of_rank_0():
 )
 def test_a_subgroup_goes_on_after_rank_0_has_exited(hosts, earlier):
     def body(rank):
-        group, host = dist.new_group([1, 2, 3]), process_of_rank_0()
+        group, host = dist.new_group([1, 2, 3]), strikes.processes()[0]
         if earlier in ("world", "both"):
             safe_barrier()
         if rank and earlier in ("subgroup", "both"):
@@ -63,9 +56,8 @@ def test_rank_0_is_not_held_up_and_may_serve_a_new_store_on_the_same_port(tmp_pa
             exchange(groups[0])
         dist.barrier()
         if rank == 0:
-            start = time.monotonic()
+            strikes.set_timings(store_host_linger=600)  # so it would hang, if it were held up
             dist.destroy_process_group()
-            assert time.monotonic() - start < 3
             (tmp_path / "destroyed").touch()
         else:
             wait_for((tmp_path / "destroyed").exists)
@@ -86,7 +78,7 @@ def test_rank_0_is_not_held_up_and_may_serve_a_new_store_on_the_same_port(tmp_pa
 @pytest.mark.parametrize("last_read", ["0/1/verdict", "0/2/verdict", "calls/2/verdict"])
 def test_the_store_ends_when_only_one_rank_has_the_verdict(last_read):
     def body(rank):
-        group, host = dist.new_group([1, 2]), process_of_rank_0()
+        group, host = dist.new_group([1, 2]), strikes.processes()[0]
         dist.barrier()
         if rank == 0:
             time.sleep(60)
@@ -102,7 +94,7 @@ def test_the_store_ends_when_only_one_rank_has_the_verdict(last_read):
 
         Connection.wait = end_store_before_reading
         for _ in range(3):
-            assert safe_broadcast_str(str(rank), group=group, timeout=30) == "1"
+            assert safe_broadcast_str(str(rank), group=group) == "1"
             dist.barrier(group)  # so the rank with the verdict is in no checked call
         assert has_ended(host)
 
@@ -111,24 +103,27 @@ def test_the_store_ends_when_only_one_rank_has_the_verdict(last_read):
 
 def test_without_gloo_the_address_goes_through_the_store_before_it_ends():
     def body(rank):
-        group, host = dist.new_group([1, 2]), process_of_rank_0()
+        group, host = dist.new_group([1, 2]), strikes.processes()[0]
         _torch.backend_names, _torch.backend = lambda group: {"cuda": "nccl"}, None
         safe_barrier()
         if rank:
             wait_for(lambda: has_ended(host))
-            assert safe_broadcast_str(str(rank), group=group, timeout=30) == "1"
+            assert safe_broadcast_str(str(rank), group=group) == "1"
 
     launch(body, 3, hosts=3, store="rank0")
 
 
 @pytest.mark.parametrize("late", [1, 2])
 def test_a_late_rank_is_still_named_without_the_jobs_store(late):
+    limit = 0.1 if late == 1 else None
+
     def body(rank):
-        group, host = dist.new_group([1, 2]), process_of_rank_0()
+        group, host = dist.new_group([1, 2]), strikes.processes()[0]
         safe_barrier()
         if rank:
             wait_for(lambda: has_ended(host))
-            outcome = None if rank == late else attempt(safe_barrier, group=group, timeout=1)
+            strikes.time_out_when(lambda: True)  # in a round, which needs the leader's store
+            outcome = None if rank == late else attempt(safe_barrier, group=group, timeout=limit)
             dist.barrier(group)
             return outcome
 
@@ -138,14 +133,14 @@ def test_a_late_rank_is_still_named_without_the_jobs_store(late):
 @pytest.mark.parametrize("killed", [False, True])
 def test_ranks_before_and_after_the_stores_end_raise_the_same(killed):
     def body(rank):
-        host = process_of_rank_0()
+        host = strikes.processes()[0]
         safe_barrier()
         dist.barrier()
         if rank == 0:
             return strikes.strike(strikes.KILL) if killed else None
         if rank == 3:
             wait_for(lambda: has_ended(host))
-        return attempt(safe_barrier, timeout=30)
+        return attempt(safe_barrier)
 
     results = launch(body, 4, hosts=4, store="rank0", may_die=[0])
     assert ("killed" if killed else "destroyed") in one_verdict(results, MissingRankError, [0])
@@ -175,7 +170,7 @@ def test_the_server_ends_with_the_group_that_it_served(start, tmp_path):
 @pytest.mark.parametrize(("hosts", "notice"), [(2, True), (4, True), (4, False)])
 def test_rank_0_exits_in_the_midst_of_a_subgroups_calls(hosts, notice):
     def body(rank):
-        group, host = dist.new_group([1, 2, 3]), process_of_rank_0()
+        group, host = dist.new_group([1, 2, 3]), strikes.processes()[0]
         if notice:
             safe_barrier()
         else:
@@ -183,7 +178,7 @@ def test_rank_0_exits_in_the_midst_of_a_subgroups_calls(hosts, notice):
         if rank:
             exchange(group)
         dist.barrier()
-        while rank and not safe_broadcast_str("end" * has_ended(host), group=group, timeout=30):
+        while rank and not safe_broadcast_str("end" * has_ended(host), group=group):
             exchange(group)
 
     launch(body, 4, hosts=hosts, store="rank0")
@@ -191,17 +186,17 @@ def test_rank_0_exits_in_the_midst_of_a_subgroups_calls(hosts, notice):
 
 def test_the_store_ends_while_a_rank_connects_to_it():
     def body(rank):
-        group, host = dist.new_group([1, 2]), process_of_rank_0()
+        group, host = dist.new_group([1, 2]), strikes.processes()[0]
         dist.barrier()
         if rank == 0:
             time.sleep(60)
         clone = StoreClient._try_to_clone
 
-        def end_store_first(link):
+        def end_store_first(client):
             if not has_ended(host):
                 host.kill()
                 wait_for(lambda: has_ended(host))
-            return clone(link)
+            return clone(client)
 
         if rank == 1:
             StoreClient._try_to_clone = end_store_first

@@ -14,18 +14,18 @@ from commcheck.testing._store import serve_on
 
 
 @pytest.fixture(params=["tcp", "file"])
-def link(request, tmp_path):
+def client(request, tmp_path):
     if request.param == "file":
-        link = StoreClient(dist.PrefixStore("p", dist.FileStore(str(tmp_path / "store"), 1)))
+        client = StoreClient(dist.PrefixStore("p", dist.FileStore(str(tmp_path / "store"), 1)))
     else:
-        link = StoreClient(dist.PrefixStore("p", serve_on()))
-        assert host.listens_on(link.port) and not host.listens_on(1)
-    yield link
-    link.close()
+        client = StoreClient(dist.PrefixStore("p", serve_on()))
+        assert host.listens_on(client.port) and not host.listens_on(1)
+    yield client
+    client.close()
 
 
-def test_the_first_proposal_stands_and_a_peek_writes_nothing(link):
-    with link.connect() as store:
+def test_the_first_proposal_stands_and_a_peek_writes_nothing(client):
+    with client.connect() as store:
         assert (store.peek("k"), store.has("k")) == (b"", False)
         assert [store.propose("k", b"\0a"), store.propose("k", b"b"), store.peek("k")] == [
             b"\0a"
@@ -34,9 +34,9 @@ def test_the_first_proposal_stands_and_a_peek_writes_nothing(link):
         assert store.propose("k", b"c") == b"c"
 
 
-def test_a_wait_blocks_no_other_thread_and_outlasts_a_peek(link):
-    waiting = link.start(lambda store: store.wait("k"))
-    with link.connect() as store:
+def test_a_wait_blocks_no_other_thread_and_outlasts_a_peek(client):
+    waiting = client.start(lambda store: store.wait("k"))
+    with client.connect() as store:
         for _ in range(5):
             time.sleep(0.02)
             store.peek("k")
@@ -45,9 +45,9 @@ def test_a_wait_blocks_no_other_thread_and_outlasts_a_peek(link):
     assert waiting.wait(30) and waiting.result() == b"value"
 
 
-def test_appends_from_many_threads_are_all_kept(link):
+def test_appends_from_many_threads_are_all_kept(client):
     def post(number):
-        with link.connect() as store:
+        with client.connect() as store:
             store.append("log", b"%d" % number)
             store.add("count", 1)
 
@@ -56,7 +56,7 @@ def test_appends_from_many_threads_are_all_kept(link):
         thread.start()
     for thread in threads:
         thread.join()
-    with link.connect() as store:
+    with client.connect() as store:
         assert sorted(map(int, store.peek("log").split())) == list(range(store.add("count", 0)))
 
 
