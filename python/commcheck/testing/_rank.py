@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 import unittest
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -54,8 +54,8 @@ class RankResources:
     directory: Path
     rendezvous: Rendezvous
     wakeup: int
-    all_ready: Gate
-    may_leave: Gate
+    all_ready: Gate = field(default_factory=Gate)
+    may_leave: Gate = field(default_factory=Gate)
 
     def outcome_file(self, rank: int) -> Path:
         return self.directory / f"{rank}.outcome"

@@ -56,21 +56,15 @@ class _Supervisor:
         self._connection = connection
         rendezvous = Rendezvous(job, directory)  # first: the store's process must hold no gate
         self._wakeup, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._resources = _rank.RankResources(
-            directory, rendezvous, wakeup, _rank.Gate(), _rank.Gate()
-        )
+        self._resources = _rank.RankResources(directory, rendezvous, wakeup)
         self._started = self._aborted = False
         self._pipes: dict[int, _Pipe] = {}
         self._ranks = [RankProcess(self._fork(rank)) for rank in range(job.world_size)]
         rendezvous.close()
         self._resources.all_ready.let_go()
         self._selector = selectors.PollSelector()
-        for source in (
-            connection.fileno(),
-            self._wakeup,
-            self._resources.all_ready.fd,
-            *self._pipes,
-        ):
+        all_ready = self._resources.all_ready.fd
+        for source in (connection.fileno(), self._wakeup, all_ready, *self._pipes):
             self._selector.register(source, selectors.EVENT_READ)
         signal.set_wakeup_fd(wakeup)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -109,9 +109,8 @@ class Probe:
         if not started:
             step = f"import {self._server.preload}" if self._server.preload else "starting Python"
         if status is None:
-            return ProbeFault(
-                step=step, kind="hang", how="did not finish", output=self._stack(output)
-            )
+            stack = self._stack(output)
+            return ProbeFault(step=step, kind="hang", how="did not finish", output=stack)
         if "_error" in state:
             first, *rest = state["_error"].strip().splitlines()
             return ProbeFault(

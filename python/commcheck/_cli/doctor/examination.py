@@ -101,11 +101,8 @@ class Examination:
         def job() -> JobFacts:
             return self._job(exchange.members)
 
-        def pool(name: str, facts: Facts, decide: Any, grace: float) -> Any:
-            return exchange.round(name, redact(facts), decide, grace)
-
-        plan = pool("facts", self._own, lambda: _plan_cross_checks(job()), FACTS_GRACE)
-        backend = pool(
+        plan = exchange.round("facts", self._own, lambda: _plan_cross_checks(job()), FACTS_GRACE)
+        backend = exchange.round(
             "cross",
             self._cross_check(plan),
             lambda: self._can_run_collectives(job()) and job().backend,
@@ -114,7 +111,7 @@ class Examination:
         store = [self._launch["address"], self._launch["port"], exchange.prefix]
         outcome = self._collectives(backend, store) if backend else Facts()
         # Rank 0 prints before any rank exits, since a launcher then ends the rest.
-        self._status = pool(
+        self._status = exchange.round(
             "end",
             outcome,
             lambda: self._report(self._job(exchange.members + exchange.latecomers())),
@@ -133,7 +130,7 @@ class Examination:
             if probe and "port" not in probe.facts():
                 return None
         store = self._master.connect(self._longest_wait(_DOOMED_WAIT_FOR_STORE))
-        return FactExchange(store, redact(self._me), self._deadline) if store else None
+        return FactExchange(store, self._me, self._deadline) if store else None
 
     def _longest_wait(self, if_doomed: float) -> float:
         return if_doomed if own_variables_fail(self._me) else math.inf

@@ -38,9 +38,5 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     return name_some(names, limit)
 
 
-def name_endpoint(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-
 def _hosts(members: list[Facts]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(member["host"] for member in members))

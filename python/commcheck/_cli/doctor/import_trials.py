@@ -1,5 +1,7 @@
 """Imports modules in fresh processes, and narrows a crash or a hang down to its cause."""
 
+import contextlib
+import math
 from dataclasses import dataclass
 
 from commcheck._base import clock
@@ -42,7 +44,7 @@ class ImportSearch:
 
     def _examine(self, modules: list[str], given: bool) -> Section | None:
         trial = self._start(modules)
-        while fault := self._settle(trial, self._stall):
+        while fault := self._settle(trial):
             self._note_loads(trial)
             stuck_at = trial.imported()
             failure = {"modules": trial.reached(), "fault": fault, "given": given}
@@ -61,7 +63,7 @@ class ImportSearch:
         def fails(modules: list[str]) -> bool:
             nonlocal stall
             trial, start = self._start(modules), clock.now()
-            fault = self._settle(trial, self._stall, last_stall=stall)
+            fault = self._settle(trial, last_stall=stall)
             trial.probe.stop()
             self._note_loads(trial)
             if self._deadline.expired:
@@ -71,7 +73,7 @@ class ImportSearch:
                 return False
             return fault["kind"] == kind and trial.reached() == modules
 
-        try:
+        with contextlib.suppress(TimeoutError):
             last = failure["modules"][-1:]
             if failure["modules"] != last and fails(last):
                 failure["modules"] = last
@@ -82,27 +84,23 @@ class ImportSearch:
             failure["smallest"] = True
             if len(failure["modules"]) > 1:
                 other = self._start(failure["modules"][-1:] + failure["modules"][:-1])
-                if self._settle(other, self._stall) is None:
+                if self._settle(other) is None:
                     failure["working_order"] = other.modules
                 other.probe.stop()
-        except TimeoutError:
-            pass
 
     def _start(self, modules: list[str]) -> ImportTrial:
         return ImportTrial(modules, self._server.start("imports", modules=modules))
 
-    def _settle(
-        self, trial: ImportTrial, stall: float, last_stall: float | None = None
-    ) -> ProbeFault | None:
-        """Waits until the trial ends, or spends `stall` seconds on one module."""
+    def _settle(self, trial: ImportTrial, last_stall: float = math.inf) -> ProbeFault | None:
+        """Waits until the trial ends, or stalls on one module."""
         while not trial.probe.done():
             imported = trial.imported()
-            on_last = imported >= len(trial.modules) - 1
-            if not self._moves_on(trial, imported, last_stall if on_last and last_stall else stall):
+            stall = last_stall if imported >= len(trial.modules) - 1 else math.inf
+            if not self._moves_on(trial, imported, min(stall, self._stall)):
                 break
         return trial.probe.fault()
 
-    def _moves_on(self, trial: ImportTrial, imported: int, at_most: float = float("inf")) -> bool:
+    def _moves_on(self, trial: ImportTrial, imported: int, at_most: float = math.inf) -> bool:
         return self._deadline.wait_for(
             lambda: trial.probe.done() or trial.imported() > imported, at_most=at_most
         )

@@ -64,13 +64,9 @@ def parse_options(argv: list[str]) -> DoctorOptions:
     # torch.distributed.launch passes this to its script, and sets LOCAL_RANK as well.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parsed = parser.parse_args(without_line_ends(argv))
-    return DoctorOptions(
-        timeout=parsed.timeout,
-        modules=list(dict.fromkeys(name for names in parsed.modules for name in names)),
-        directories=list(dict.fromkeys(parsed.directories)),
-        backend=parsed.backend,
-        json=parsed.json,
-    )
+    modules = list(dict.fromkeys(name for names in parsed.modules for name in names))
+    directories = list(dict.fromkeys(parsed.directories))
+    return DoctorOptions(parsed.timeout, modules, directories, parsed.backend, parsed.json)
 
 
 @explained

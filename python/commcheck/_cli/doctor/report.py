@@ -9,14 +9,8 @@ from dataclasses import asdict
 from commcheck._base.text import clip, name_ranks
 from commcheck._cli.doctor.checks.hosts import versions
 from commcheck._cli.doctor.facts import JobFacts, Section, group_by
-from commcheck._cli.doctor.findings import (
-    FAILURE,
-    NOTE,
-    WARNING,
-    DoctorFinding,
-    name_members,
-    some,
-)
+from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, name_members, some
+from commcheck._cli.numbers import count_of
 
 FORMAT_VERSION = 1
 _SEVERITIES = (FAILURE, WARNING, NOTE)
@@ -82,7 +76,7 @@ def _lines(job: JobFacts, findings: list[DoctorFinding], seconds: float) -> list
             lines.append(f"    and {len(evidence) - _EVIDENCE_LINES} more lines (see --json)")
         lines.append(f"  fix: {finding.fix}")
     counts = Counter(finding.severity for finding in findings)
-    totals = [f"{counts[s]} {s}{'s' if counts[s] > 1 else ''}" for s in _SEVERITIES if counts[s]]
+    totals = [count_of(counts[severity], severity) for severity in _SEVERITIES if counts[severity]]
     if not counts[FAILURE] and not counts[WARNING]:
         totals.insert(0, "No problem found")
     return [

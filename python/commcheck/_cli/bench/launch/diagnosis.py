@@ -113,6 +113,5 @@ class HeartbeatMonitor:
 
     def _blame(self, kind: str, ranks: list[int], what: str) -> BenchFinding:
         hosts = list(dict.fromkeys(self._beats[rank].host for rank in ranks))
-        return BenchFinding(
-            kind, f"{name_ranks(ranks)} on {name_some(hosts, 8)} {what}", ranks, hosts
-        )
+        message = f"{name_ranks(ranks)} on {name_some(hosts, 8)} {what}"
+        return BenchFinding(kind, message, ranks, hosts)

@@ -74,9 +74,8 @@ def under_launcher(claim: Claim, claims: list[Claim], timeout: float) -> Placeme
         address = source.master_addr
         first_on_master = source.first_on_master if source.size == claim.size else None
     if address is None:
-        raise Abort(
-            USAGE, "set MASTER_ADDR to the host of rank 0, in the environment of every rank"
-        )
+        advice = "set MASTER_ADDR to the host of rank 0, in the environment of every rank"
+        raise Abort(USAGE, advice)
     if port is None:
         # Two jobs on one host must not join each other's store.
         by_job = _JOB_PORTS[zlib.crc32(os.fsencode(job_id or "")) % len(_JOB_PORTS)]

@@ -89,23 +89,21 @@ class Watchdog:
             self._endings.put(self._without_store(str(error).partition("\n")[0]))
 
     def _connect(self) -> dist.Store:
-        placement = self._placement
+        placement, rank = self._placement, self._placement.rank
         while not placement.hosts_store and (obstacle := _obstacle(placement)):
             self._obstacle = f" ({obstacle})"
             time.sleep(self._tick)
         self._obstacle = ""
         self._server = server = _open_store(placement)
         # torchrun's store outlives a restart, keys and all.
-        arrival = server.add(f"commcheck-bench/arrivals/{placement.rank}", 1)
+        arrival = server.add(f"commcheck-bench/arrivals/{rank}", 1)
         prefix = f"commcheck-bench/{arrival if placement.agent_hosts_store else 1}"
         store = dist.PrefixStore(prefix, server)
         size = int(store.compare_set("size", "", str(placement.size)))
         if size != placement.size:
-            self._reject(
-                store, f"rank {placement.rank} counts {placement.size} ranks, but others {size}"
-            )
+            self._reject(store, f"rank {rank} counts {placement.size} ranks, but others {size}")
         elif arrival > 1 and not placement.agent_hosts_store:
-            self._reject(store, f"two processes claim rank {placement.rank}")
+            self._reject(store, f"two processes claim rank {rank}")
         else:
             own, group = (dist.PrefixStore(f"{prefix}/{use}", server.clone()) for use in "cg")
             self._stores.put((own, group))
@@ -116,9 +114,9 @@ class Watchdog:
         _propose(store, Ending([finding], 0, 2))
 
     def _watch(self, store: dist.Store) -> Ending:
-        placement = self._placement
-        keys = [f"heartbeat/{rank}" for rank in range(placement.size)]
-        own = keys[placement.rank]
+        size, launcher = self._placement.size, self._placement.launcher
+        keys = [f"heartbeat/{rank}" for rank in range(size)]
+        own = keys[self._placement.rank]
         monitor: HeartbeatMonitor | None = None
         step, stuck = -1, Deadline(self._timeout)
         while not store.check(["ending"]):
@@ -128,22 +126,18 @@ class Watchdog:
                 step, stuck = self._progress.step, Deadline(self._timeout)
             # Any rank stands in when both judges seem to be gone.
             limit = 2 * self._grace if self._progress.trouble else self._timeout + self._grace
-            judges = placement.rank in (0, placement.size - 1) or stuck.elapsed > limit
+            judges = own in (keys[0], keys[-1]) or stuck.elapsed > limit
             if monitor is None and judges:
                 for key in keys:
                     store.compare_set(key, "", "absent")  # multi_get would wait for it
-                monitor = HeartbeatMonitor(
-                    placement.size, placement.launcher, self._timeout, self._grace
-                )
+                monitor = HeartbeatMonitor(size, launcher, self._timeout, self._grace)
                 watch = Deadline(self._timeout)
             if monitor and (ending := monitor.observe(watch.elapsed, _heartbeats(store, keys))):
                 _propose(store, ending)
             else:
                 time.sleep(self._tick)
         fields = read(store, "ending")
-        return Ending(
-            **fields | {"findings": [BenchFinding(**found) for found in fields["findings"]]}
-        )
+        return Ending([BenchFinding(**each) for each in fields.pop("findings")], **fields)
 
     def _share_status(self, store: dist.Store, ending: Ending) -> None:
         if ending.reporter == self._placement.rank:
@@ -157,24 +151,22 @@ class Watchdog:
 
     def _without_store(self, cause: str) -> Ending:
         """Each rank then reports by itself."""
-        placement, trouble = self._placement, self._progress.trouble
+        placement, trouble, rank = self._placement, self._progress.trouble, self._placement.rank
         if trouble and trouble.kind in (findings.USAGE, findings.INTERRUPTED):
-            return Ending([trouble], placement.rank, 0)
-        store = f"the store at {placement.address}:{placement.port}"
+            return Ending([trouble], rank, 0)
+        store = f"the store at {placement.address}:{placement.port}: {cause}"
+        kind, ranks = findings.MISSING_RANK, []
         if placement.hosts_store:
-            message = f"rank {placement.rank} cannot host {store}: {cause}"
-            finding = BenchFinding(findings.ERROR, message, [placement.rank])
+            kind, ranks, message = findings.ERROR, [rank], f"rank {rank} cannot host {store}"
         elif placement.agent_hosts_store:
-            message = f"rank {placement.rank} cannot reach torchrun's host and {store}: {cause}"
-            finding = BenchFinding(findings.MISSING_RANK, message)
+            message = f"rank {rank} cannot reach torchrun's host and {store}"
         else:
             fate = "is dead, frozen or cut off" if self._contacts else "has not joined"
-            host, ranks = "rank 0", [0]
-            if placement.first_on_master is not None:
-                host, ranks = f"the first task on {placement.address}", []
-            message = f"{host} {fate}: rank {placement.rank} cannot reach {store}: {cause}"
-            finding = BenchFinding(findings.MISSING_RANK, message, ranks)
-        return Ending([finding], placement.rank, 0)
+            host = f"the first task on {placement.address}"
+            if placement.first_on_master is None:
+                host, ranks = "rank 0", [0]
+            message = f"{host} {fate}: rank {rank} cannot reach {store}"
+        return Ending([BenchFinding(kind, message, ranks)], rank, 0)
 
 
 def _propose(store: dist.Store, ending: Ending) -> None:

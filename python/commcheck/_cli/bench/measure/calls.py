@@ -84,9 +84,8 @@ class CallBuilder:
 
     def all_reduce(self, iteration: int) -> TimedCall:
         buffer = self._own(iteration)
-        return TimedCall(
-            partial(dist.all_reduce, buffer, self._op), self._compare(buffer, iteration)
-        )
+        call = partial(dist.all_reduce, buffer, self._op)
+        return TimedCall(call, self._compare(buffer, iteration))
 
     def reduce(self, iteration: int) -> TimedCall:
         buffer = self._own(iteration)
@@ -136,9 +135,8 @@ class CallBuilder:
             return sum(map(str.__ne__, received, text)) + abs(len(received) - len(text))
 
         if self._variant == CHECKED:
-            return TimedCall(
-                self._checked(commcheck.safe_broadcast_str, own, self._root), count_wrong
-            )
+            call = self._checked(commcheck.safe_broadcast_str, own, self._root)
+            return TimedCall(call, count_wrong)
         box = [own]
         call = partial(dist.broadcast_object_list, box, self._root)
         return TimedCall(call, lambda _: count_wrong(box[0]))

@@ -38,9 +38,7 @@ class Coordinator:
     def __init__(
         self, store: dist.Store, placement: Placement, after_round: Callable[[int], None]
     ) -> None:
-        self._store = store
-        self._placement = placement
-        self._after_round = after_round
+        self._store, self._placement, self._after_round = store, placement, after_round
         self._round = 0
 
     def consult(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -61,8 +59,5 @@ class Coordinator:
         return result
 
     def _read_all(self, keys: list[str]) -> list[Any]:
-        contents = map(unseal, self._store.multi_get(keys), keys)
-        return [
-            content[0] if content else read(self._store, key)
-            for key, content in zip(keys, contents, strict=True)
-        ]
+        contents = zip(keys, map(unseal, self._store.multi_get(keys), keys), strict=True)
+        return [content[0] if content else read(self._store, key) for key, content in contents]

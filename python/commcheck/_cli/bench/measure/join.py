@@ -125,11 +125,8 @@ def join(
 def choose_gpu(first: int | None, placement: Placement, hosts: list[str], gpus: int) -> int:
     host = hosts[placement.rank]
     if first is None:
-        local_rank = (
-            hosts[: placement.rank].count(host)
-            if placement.local_rank is None
-            else placement.local_rank
-        )
+        if (local_rank := placement.local_rank) is None:
+            local_rank = hosts[: placement.rank].count(host)
         return local_rank % gpus  # srun may show each task one GPU
     if (index := first + placement.offset) >= gpus:
         message = f"NCCL_TESTS_DEVICE={first} asks for GPU {index}, but {host} shows {gpus}"

@@ -44,13 +44,8 @@ class Meter:
         progress: RankProgress,
         timeout: float,
     ) -> None:
-        self._workload, self._space, self._coordinator, self._progress = (
-            workload,
-            space,
-            coordinator,
-            progress,
-        )
-        self._group = space.group
+        self._workload, self._space, self._group = workload, space, space.group
+        self._coordinator, self._progress = coordinator, progress
         self._checked_timeout = 2 * timeout + 10  # the watchdog comes first
         self._iterations = itertools.count()
         self.checked_calls_usable = True
@@ -104,9 +99,8 @@ class Meter:
             return 1
         if self._group.on_gpu:
             wanted = max(_BATCH_BYTES_GPU // max(size_bytes, 1), _FEWEST_BATCH_CALLS_GPU)
-            return min(
-                wanted, _BATCH_CALLS, memory.calls_that_fit(size_bytes, self._group.gpu_room)
-            )
+            fitting = memory.calls_that_fit(size_bytes, self._group.gpu_room)
+            return min(wanted, _BATCH_CALLS, fitting)
         # Small calls take a few turns to settle after a barrier; large ones would leave the cache.
         return _BATCH_CALLS_CPU if size_bytes <= _LARGEST_BATCHED_CPU else 1
 

@@ -1,10 +1,10 @@
 """Rank 0's side of --pairs: which transfers to make next, and what their results mean. Pure."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from commcheck._base.text import ranks_by_value
 from commcheck._cli.bench.results import End, Member, Pair, PairLink, Pairs
 
 _FIRST_REPEATS = 4
@@ -49,9 +49,7 @@ class Survey:
     """Noise only ever slows a transfer down, so a link is judged by its fastest one."""
 
     def __init__(self, members: list[Member], size_bytes: int, slow_below: float) -> None:
-        ranks_by_host = defaultdict(list)
-        for member in members:
-            ranks_by_host[member.host].append(member.rank)
+        ranks_by_host = ranks_by_value({member.rank: member.host for member in members})
         if len(ranks_by_host) > 1:
             between, ends = "hosts", [End(name, name, own) for name, own in ranks_by_host.items()]
         else:

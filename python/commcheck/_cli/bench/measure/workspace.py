@@ -1,5 +1,6 @@
 """One rank's buffers and test data."""
 
+import functools
 import math
 
 import torch
@@ -7,7 +8,6 @@ import torch
 from commcheck._cli.bench.catalog import DATATYPES
 from commcheck._cli.bench.measure import patterns
 from commcheck._cli.bench.measure.join import BenchGroup
-from commcheck._cli.bench.measure.patterns import DataPattern
 
 _ALIGNMENT = 256
 
@@ -16,11 +16,15 @@ class Workspace:
     """Buffers are cut from one block, so that no timed call pays for fresh pages."""
 
     def __init__(self, group: BenchGroup) -> None:
-        self.group = group
-        self._block = torch.empty(0, dtype=torch.uint8, device=group.device)
+        self.group, size, device = group, group.size, group.device
+        self._block = torch.empty(0, dtype=torch.uint8, device=device)
         self._used = 0
-        self._moving: dict[str, DataPattern] = {}
-        self._reducing: dict[tuple[str, str], tuple[DataPattern, DataPattern]] = {}
+        self.moving = functools.cache(
+            lambda dtype: patterns.for_moving(DATATYPES[dtype], size, device)
+        )
+        self.reducing = functools.cache(
+            lambda dtype, op: patterns.for_reducing(DATATYPES[dtype], op, group.rank, size, device)
+        )
 
     def reset(self, buffers: int, size_bytes: int) -> None:
         """Forgets the buffers handed out, and makes room for so many of this size."""
@@ -42,17 +46,3 @@ class Workspace:
     def blank(self, dtype: str, *shape: int) -> torch.Tensor:
         """A destination that holds no earlier result."""
         return self.empty(dtype, *shape).zero_()
-
-    def moving(self, dtype: str) -> DataPattern:
-        if dtype not in self._moving:
-            group = self.group
-            self._moving[dtype] = patterns.for_moving(DATATYPES[dtype], group.size, group.device)
-        return self._moving[dtype]
-
-    def reducing(self, dtype: str, op: str) -> tuple[DataPattern, DataPattern]:
-        if (dtype, op) not in self._reducing:
-            group = self.group
-            self._reducing[dtype, op] = patterns.for_reducing(
-                DATATYPES[dtype], op, group.rank, group.size, group.device
-            )
-        return self._reducing[dtype, op]

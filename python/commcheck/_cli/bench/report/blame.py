@@ -68,6 +68,5 @@ def _evidence(pairs: Pairs, fault: str, links: list[PairLink]) -> str:
 
 def _finding(pairs: Pairs, kind: str, message: str, ends: Sequence[int]) -> BenchFinding:
     ranks = sorted(rank for end in ends for rank in pairs.ends[end].ranks)
-    return BenchFinding(
-        kind, message, ranks, list(dict.fromkeys(pairs.ends[end].host for end in ends))
-    )
+    hosts = list(dict.fromkeys(pairs.ends[end].host for end in ends))
+    return BenchFinding(kind, message, ranks, hosts)

@@ -1,8 +1,6 @@
 """The default output."""
 
-from collections import defaultdict
-
-from commcheck._base.text import name_ranks
+from commcheck._base.text import name_ranks, ranks_by_value
 from commcheck._cli.bench.latencies import RankSummary
 from commcheck._cli.bench.plan import CHECKED, PLAIN, BenchPlan, Case
 from commcheck._cli.bench.report.terminal import Terminal
@@ -26,9 +24,7 @@ class TablePrinter:
     def header(self, plan: BenchPlan) -> None:
         first, *rest = self._report.job.describe()
         self._terminal.print(f"commcheck-bench: {first}", "bold")
-        ranks_by_host = defaultdict(list)
-        for member in self._report.job.members:
-            ranks_by_host[member.host].append(member.rank)
+        ranks_by_host = ranks_by_value({m.rank: m.host for m in self._report.job.members})
         hosts = [f"{host}: {name_ranks(ranks)}" for host, ranks in ranks_by_host.items()]
         if len(hosts) > _HOSTS_LISTED:
             hosts[_HOSTS_LISTED:] = [f"and {len(hosts) - _HOSTS_LISTED} more hosts"]

@@ -18,9 +18,8 @@ def unusable(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     for path, found in facts.get("directories", {}).items():
         if problem := found.get("problem"):
             state, fix = _PROBLEMS[problem]
-            yield DoctorFinding(
-                f"dir.{problem}", FAILURE, f"{path} {state}", fix, (found["error"],)
-            )
+            evidence = (found["error"],)
+            yield DoctorFinding(f"dir.{problem}", FAILURE, f"{path} {state}", fix, evidence)
         # Some network file systems report 0 free, though the write succeeded.
         elif 0 < found.get("free", 0) < _NEARLY_FULL:
             evidence = (f"less than {format_size(_NEARLY_FULL)} is free",)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from commcheck._cli.doctor.facts import Facts, JobFacts
-from commcheck._cli.doctor.findings import FAILURE, NOTE, DoctorFinding, name_endpoint
+from commcheck._cli.doctor.findings import FAILURE, NOTE, DoctorFinding
 from commcheck._cli.doctor.interfaces import is_loopback
 
 _OTHER_PORT = "Choose another MASTER_PORT, the same on every rank"
@@ -87,4 +87,5 @@ def store_out_of_reach(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
 
 
 def _endpoint(facts: Facts) -> str:
-    return name_endpoint(facts["launch"]["address"], facts["launch"]["port"])
+    address, port = facts["launch"]["address"], facts["launch"]["port"]
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

@@ -31,10 +31,8 @@ def failed_probes(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
     faults = {fault["step"]: (name, fault) for name, fault in facts.get("faults", {}).items()}
     for step, (name, fault) in faults.items():
         if fault["kind"] == "no-time":
-            message = "time ran out before every check was done"
-            yield DoctorFinding(
-                "run.timeout", FAILURE, message, "Raise --timeout.", (f"next: {step}",)
-            )
+            message, fix = "time ran out before every check was done", "Raise --timeout."
+            yield DoctorFinding("run.timeout", FAILURE, message, fix, (f"next: {step}",))
             continue
         if step == "import torch":
             check, fix = _TORCH

@@ -13,6 +13,7 @@ from commcheck._base import clock
 from commcheck._base.deadline import Deadline
 from commcheck._cli.doctor.deadline import TRANSIT, VERDICT_GRACE, RunDeadline
 from commcheck._cli.doctor.facts import Facts
+from commcheck._cli.doctor.redact import redact
 from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient
 from commcheck._cli.host import tell_apart
 from commcheck._protocol import codec
@@ -46,9 +47,7 @@ class FactExchange:
     def __init__(self, store: RawStoreClient, me: Facts, deadline: RunDeadline) -> None:
         self.members: list[Facts] = []
         """On the leader, all that each process has posted."""
-        self._store = store
-        self._me = me
-        self._deadline = deadline
+        self._store, self._me, self._deadline = store, redact(me), deadline
         self._leader = ""
 
     @property
@@ -92,7 +91,7 @@ class FactExchange:
 
     def round(self, name: str, facts: Facts, decide: Callable[[], Any], grace: float) -> Any:
         """Adds `facts` to the leader's `members`, and returns the result of its `decide`."""
-        self._write(f"{name}/{self._me['id']}", facts)
+        self._write(f"{name}/{self._me['id']}", redact(facts))
         if self.leading:
             for member in self._collect(name, grace + TRANSIT):
                 member["silent"] = True

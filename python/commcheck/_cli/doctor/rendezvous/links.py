@@ -51,20 +51,16 @@ def find_broken(links: Section, my_id: str, seconds: float) -> list[Section]:
     if my_id not in links["callers"]:
         return []
     targets = [target for target in links["targets"] if target["id"] != my_id]
-    deadline, pending = Deadline(seconds), iter(range(len(targets)))
-    errors: list[str | None] = [None] * len(targets)
+    deadline, pending, broken = Deadline(seconds), enumerate(targets), {}
 
     def call_next() -> None:
-        for index in pending:
-            errors[index] = _call(targets[index], deadline)
+        for index, target in pending:
+            if error := _call(target, deadline):
+                broken[index] = {"id": target["id"], "address": target["address"], "error": error}
 
     for thread in [start_thread(call_next) for _ in targets[:_CONNECTIONS_AT_ONCE]]:
         thread.join()
-    return [
-        {"id": target["id"], "address": target["address"], "error": error}
-        for target, error in zip(targets, errors, strict=True)
-        if error
-    ]
+    return [broken[index] for index in sorted(broken)]
 
 
 def _call(target: Section, deadline: Deadline) -> str | None:

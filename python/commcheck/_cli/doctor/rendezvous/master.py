@@ -106,9 +106,7 @@ class Master:
         outcomes = []
         for address in self.resolve():
             outcomes.append(self._try(address))
-            state, detail = max(
-                outcomes, key=lambda outcome: list(_RETRY_SECONDS).index(outcome[0])
-            )
+            state, detail = max(outcomes, key=lambda each: list(_RETRY_SECONDS).index(each[0]))
             self.facts |= {"state": state, "detail": detail}
             if self._client or self._deadline.left(grace=1.0) <= 0:
                 return

@@ -23,7 +23,7 @@ class WrongReplyError(OSError):
 class RawStoreClient:
     def __init__(self, connection: socket.socket) -> None:
         """Opens as torch's client does."""
-        self.connection = connection
+        self._connection = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         nonce = os.urandom(4)
         connection.sendall(_VALIDATE + _MAGIC + _PING + nonce)
@@ -32,17 +32,17 @@ class RawStoreClient:
             raise WrongReplyError("the reply to a c10d ping is not its echo")
 
     def set(self, key: str, value: bytes) -> None:
-        self.connection.sendall(_SET + _key(key) + _sized(value))
+        self._connection.sendall(_SET + _key(key) + _sized(value))
 
     def append(self, key: str, value: bytes) -> None:
-        self.connection.sendall(_APPEND + _key(key) + _sized(value))
+        self._connection.sendall(_APPEND + _key(key) + _sized(value))
 
     def get(self, key: str) -> bytes | None:
         """The value, or None at once if there is none."""
-        self.connection.sendall(_CHECK + _LENGTH.pack(1) + _key(key))
+        self._connection.sendall(_CHECK + _LENGTH.pack(1) + _key(key))
         if self._receive(1) != _READY:
             return None
-        self.connection.sendall(_GET + _key(key))
+        self._connection.sendall(_GET + _key(key))
         (size,) = _LENGTH.unpack(self._receive(_LENGTH.size))
         if size > _LARGEST_VALUE:
             raise WrongReplyError(f"a value of {size} bytes is more than a store holds")
@@ -51,7 +51,7 @@ class RawStoreClient:
     def _receive(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
-            if not (chunk := self.connection.recv(size - len(data))):
+            if not (chunk := self._connection.recv(size - len(data))):
                 raise ConnectionResetError("the other side closed the connection")
             data += chunk
         return bytes(data)
