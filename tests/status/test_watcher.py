@@ -73,7 +73,7 @@ def test_a_sender_that_is_killed_halfway_holds_up_nobody(watcher):
     assert echo(watcher, 1) == 1
 
 
-def test_an_error_in_a_job_is_not_taken_for_a_lost_store(watcher):
+def test_an_error_in_a_request_is_not_taken_for_a_lost_store(watcher):
     with pytest.raises(RuntimeError, match="unrelated"):
         watcher.client.run(mock.Mock(side_effect=RuntimeError("unrelated")), 30)
     assert not watcher.client.lost and echo(watcher, 1) == 1

@@ -36,37 +36,12 @@ def start_thread(
     return thread
 
 
-class Task(Generic[T]):
-    """Work for another thread to `run`, and then its outcome."""
-
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
-        self._error: BaseException | None = None
-
-    def run(self) -> None:
-        _busy.add(thread := threading.get_native_id())
-        try:
-            self._result = self._work()
-        except BaseException as error:
-            self._error = error
-        del self._work
-        _busy.discard(thread)
-
-    def result(self) -> T:
-        if self._error is not None:
-            try:
-                raise self._error
-            finally:
-                # Its traceback now leads to the caller's frames, which may hold a process group.
-                self._error = RuntimeError("the task's error has been raised already")
-        return self._result
-
-
-class Future(Task[T]):
+class Future(Generic[T]):
     """Starts `work` on another thread. Raises NoThread, unless that is `deferred` to `result`."""
 
     def __init__(self, work: Callable[[], T], deferred: bool = False) -> None:
-        super().__init__(work)
+        self._work = work
+        self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
         self._done = False
@@ -83,7 +58,7 @@ class Future(Task[T]):
                 return
         inbox.put(self)
         if not _idle:
-            # Python 3.12 starts no thread during exit, when one more task has to run.
+            # Python 3.12 starts no thread during exit, when one more future has to run.
             with contextlib.suppress(NoThread):
                 _idle.insert(0, _start_worker())
 
@@ -92,6 +67,24 @@ class Future(Task[T]):
             return self._done
         return Deadline(seconds).wait(self._join, interval=60.0)
 
+    def result(self) -> T:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                # Its traceback now leads to the caller's frames, which may hold a process group.
+                self._error = RuntimeError("the future's error has been raised already")
+        return self._result
+
+    def _run(self) -> None:
+        _busy.add(thread := threading.get_native_id())
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        del self._work
+        _busy.discard(thread)
+
     def _join(self, seconds: float) -> bool:
         if self._running.acquire(timeout=seconds):
             self._running.release()  # for the next thread that waits
@@ -99,9 +92,9 @@ class Future(Task[T]):
 
 
 def settle_at_exit() -> None:
-    """Lets tasks end, and keeps those that do not from aborting the interpreter later."""
+    """Lets futures end, and keeps those that do not from aborting the interpreter later."""
     if _busy:
-        Deadline(timings.tasks_at_exit).poll(lambda: not _busy, 0.001)
+        Deadline(timings.futures_at_exit).poll(lambda: not _busy, 0.001)
     if threads := [*_busy, *(thread for hook in hooks.waking_threads for thread in hook())]:
         host.park_instead_of_abort(threads)
 
@@ -116,7 +109,7 @@ def _serve(inbox: "queue.SimpleQueue[Future[Any]]") -> None:
     staying = True
     while staying:
         future = inbox.get()
-        future.run()
+        future._run()
         if staying := len(_idle) < _MAX_IDLE:
             _idle.append(inbox)
         future._done = True

@@ -18,7 +18,7 @@ class Timings:
     remove_directory: float = 2.0  # after a failure
 
     # The end of the process
-    tasks_at_exit: float = 0.05  # for work on other threads to finish
+    futures_at_exit: float = 0.05  # for work on other threads to finish
     thread_at_exit: float = 1.0  # for a thread that has been told to stop, or flushes the streams
 
     # The store

@@ -1,6 +1,5 @@
 """Ranks agree on each call outside the backend. docs/architecture.md describes the protocol."""
 
-from commcheck._base.threads import Future, Task
 from commcheck._comm.call import Call, TransferFailed, own_call
 from commcheck._comm.routes import describe_route, hosts_of
 from commcheck._comm.small_broadcast import small_broadcast
@@ -16,8 +15,6 @@ __all__ = [
     "NOBODY",
     "TOTAL",
     "Call",
-    "Future",
-    "Task",
     "TransferFailed",
     "describe_route",
     "hosts_of",

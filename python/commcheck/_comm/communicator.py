@@ -117,8 +117,8 @@ class Communicator:
         attempt, self.store.attempt = self.store.attempt, ""
         if attempt and self.hosts and self.active is None and not self.store.has_moved:
             members, last_round = self.rounds.members, self.rounds.number
-            job = self.watcher.client.start(lambda s: release(s, members, attempt, last_round))
-            job.wait(timings.release_keys)
+            future = self.watcher.client.start(lambda s: release(s, members, attempt, last_round))
+            future.wait(timings.release_keys)
 
     def close(self, exit_reason: str) -> None:
         if self.size == 1:

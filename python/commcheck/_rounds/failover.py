@@ -30,9 +30,8 @@ from commcheck._rounds.interface import Waiter
 from commcheck._rounds.store import StoreRounds
 from commcheck._status import questions
 from commcheck._status.watcher import Watched, Watcher
-from commcheck._store import server as store_server
 from commcheck._store.client import Connection, StoreClient, StoreLost
-from commcheck._store.server import Address
+from commcheck._store.server import Address, connect, serve
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -175,17 +174,17 @@ class FailoverStore(GroupStore):
     def _open_store(self) -> Any:
         members = self._members
         if reservation := self._reserved.get(members.key):
-            return reservation.server or store_server.connect(reservation.address)
+            return reservation.server or connect(reservation.address)
         backend = _torch.backend(self._live_group(), "cpu")
         if members.group_rank == 0:
-            server, address = store_server.serve(self._job_watcher.client)
+            server, address = serve(self._job_watcher.client)
             self._invitation = Future(lambda: self._invite(backend, address))
             return server
         message = _as_tensor(b"")
         backend.recv([message], 0, _TAG).wait(_FOR_EVER)
         match unseal(bytes(message.tolist()).rstrip(), members.key):
             case [str(host), int(port)]:
-                return store_server.connect((host, port))
+                return connect((host, port))
         raise OSError("its address changed on the way")
 
     def _invite(self, backend: Any, address: Address) -> None:
@@ -225,7 +224,7 @@ def reserve_stores(
         name = f"{key}/address/{notice}"
         if leaders[key] == watcher.rank:
             with contextlib.suppress(OSError, RuntimeError):
-                reserved[key] = Reservation(*store_server.serve(watcher.client))
+                reserved[key] = Reservation(*serve(watcher.client))
                 store.set(name, seal(reserved[key].address, name))
             continue
         for _ in deadline.attempts():

@@ -102,8 +102,8 @@ class StoreBackedRounds(Rounds):
         key, number = f"{self.rounds.prefix}/report", self.number
         seconds = timings.answer
         if not self.client.run(lambda store: elect(store, f"{self.rounds.prefix}/reporter")):
-            job = self.client.start(lambda store: await_verdict(store, key))
-            if job.wait(timings.report) and (report := job.result()):
+            future = self.client.start(lambda store: await_verdict(store, key))
+            if future.wait(timings.report) and (report := future.result()):
                 return report
             seconds = 0.0  # the reporter has failed too
         arrived = self.client.run(lambda store: self.arrived(store, number), timings.answer)
@@ -183,14 +183,14 @@ class StoreBackedRounds(Rounds):
         posted: threading.Event,
     ) -> Verdict | None:
         rounds, number = self.rounds, self.number
-        job = client.start(
+        future = client.start(
             lambda store: rounds.take_part(store, number, party, entry, decide, posted),
             dedicated=True,
         )
-        if not waiter.wait(job.wait):
+        if not waiter.wait(future.wait):
             posted.wait(timings.store_post)  # or the report would count this rank among the absent
             return self.give_up(decide)
-        verdict = job.result()
+        verdict = future.result()
         if verdict is not None and verdict.kind != STALE:
             self.store.remember(self.suffix, number, verdict)
         return verdict

@@ -25,8 +25,10 @@ def forward(watcher: Watcher, text: str, on_stderr: bool) -> None:
     if watcher.rank != 0:
         question = Question(show=(text, error_output() if on_stderr else ""))
         deadline = Deadline(timings.forward_to_first_rank)
-        job = watcher.client.start(lambda s: questions.ask(s, watcher.who, [0], question, deadline))
-        job.wait(deadline.remaining)
+        future = watcher.client.start(
+            lambda s: questions.ask(s, watcher.who, [0], question, deadline)
+        )
+        future.wait(deadline.remaining)
 
 
 def show(text: str, written_to: str = "") -> None:

@@ -26,12 +26,12 @@ class SigtermListener:
         self._watcher = watcher
         self._reader, self._writer = os.pipe()
         with contextlib.suppress(RuntimeError):  # without a thread, the signal acts at once
-            self._job = Future(self._listen)
+            self._listening = Future(self._listen)
             host.delay_death(self._writer)
 
     def close(self) -> None:
         if host.is_terminated():
-            self._job.wait(host.LONGEST_DELAY)
+            self._listening.wait(host.LONGEST_DELAY)
         host.delay_death(-1)
         os.write(self._writer, b".")  # a forked child may keep the pipe open
         os.close(self._writer)
@@ -53,7 +53,8 @@ class SigtermListener:
                 )
         explained = [hook() for hook in hooks.before_death]
         if terminated and not any(explained):
-            time.sleep(timings.sigterm_head_start * (watcher.rank != 0))
+            if watcher.rank != 0:
+                time.sleep(timings.sigterm_head_start)
             if self._is_elected():
                 log.write(f"commcheck: {self._report()}")
             if watcher.rank == 0:

@@ -51,14 +51,14 @@ class Watcher:
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
         self._resuming = threading.Lock()
-        self._job = client.start(self._serve, dedicated=True)
-        if not self._job.has_thread:
+        self._serving = client.start(self._serve, dedicated=True)
+        if not self._serving.has_thread:
             with contextlib.suppress(StoreLost):
                 client.run(self._register)
 
     def await_registration(self) -> bool:
         """False if the store is lost first."""
-        while not self.registered.wait(0.05):
+        while not self.registered.wait(timings.call_interval):
             if self.client.lost:
                 return False
         return True
@@ -87,7 +87,7 @@ class Watcher:
         def deregister(store: Connection) -> None:
             self._stopping.set()
             mailbox.wake(store, self.mailbox)
-            self._job.wait(timings.store_request)
+            self._serving.wait(timings.store_request)
             self.register_exit(store, exit_reason, with_stack=False)
             mailbox.remove(store, self.mailbox)
             self._delete_answers(store, 0.0)
@@ -119,22 +119,22 @@ class Watcher:
         with contextlib.suppress(StoreLost):
             hosted = not self.hosts_store() and self.client.run(lambda store: store.has("hosted"))
             if hosted:
-                self._job.wait(timings.let_go)
+                self._serving.wait(timings.let_go)
         if self.store_host is not None:
             time.sleep(timings.store_host_end)
 
     def resume(self) -> None:
         """After its host has left, a store that the program holds on to may still be there."""
-        if self.store_host is None and self._job.has_thread:
+        if self.store_host is None and self._serving.has_thread:
             return
         with self._resuming:
             if self.store_host is not None:
                 if not self.client.is_alive(timings.store_request):
                     raise StoreLost(self.client.lost)
                 self.client.lost, self.store_host = "", None
-            elif self._job.has_thread:
+            elif self._serving.has_thread:
                 return
-            self._job = self.client.start(self._serve, dedicated=True)
+            self._serving = self.client.start(self._serve, dedicated=True)
 
     def _register(self, store: Connection) -> None:
         questions.register(store, self.rank, Registration(self.who, self.mailbox, "", {}))

@@ -73,24 +73,26 @@ class StoreClient:
 
     def run(self, work: Callable[[Connection], T], seconds: float | None = None) -> T:
         seconds = timings.store_request if seconds is None else seconds
-        job = self.start(work)
-        if not job.has_thread:  # the other ranks must still be told
+        future = self.start(work)
+        if not future.has_thread:  # the other ranks must still be told
             with self.connect(dedicated=False) as store:
                 return work(store)
         # A store that was silent a moment ago must not cost the whole wait at each step of exit.
-        self._silent = not job.wait(min(seconds, timings.store_silent) if self._silent else seconds)
+        self._silent = not future.wait(
+            min(seconds, timings.store_silent) if self._silent else seconds
+        )
         if self._silent:
             raise StoreLost(f"it gave no answer in {name_seconds(seconds)}")
-        return job.result()
+        return future.result()
 
     def is_alive(self, seconds: float) -> bool:
         """Asks on the program's own connection. A new one would retry, or reach a new server."""
-        job = self._probing
-        if job is None or job.wait(0):
-            job = self._probing = Future(self._probe, deferred=True)
-        if not job.has_thread:
+        future = self._probing
+        if future is None or future.wait(0):
+            future = self._probing = Future(self._probe, deferred=True)
+        if not future.has_thread:
             self._probe()
-        return job.wait(seconds) and not self.ended and not self.closed.is_set()
+        return future.wait(seconds) and not self.ended and not self.closed.is_set()
 
     def close(self) -> None:
         self.lost = self.lost or "the process group was destroyed"
@@ -139,13 +141,13 @@ class StoreClient:
 
     def _clone(self) -> Any:
         """None if the store is lost. torch would go on trying to reach a server that has ended."""
-        job = Future(self._try_to_clone, deferred=True)
-        if not job.has_thread:
+        future = Future(self._try_to_clone, deferred=True)
+        if not future.has_thread:
             return self._try_to_clone()
-        while not job.wait(timings.call_interval):
+        while not future.wait(timings.call_interval):
             if not self.is_alive(timings.call_interval) and (self.ended or self.closed.is_set()):
                 return None
-        return job.result()
+        return future.result()
 
     def _try_to_clone(self) -> Any:
         store = self._store

@@ -43,7 +43,7 @@ class _BootstrapCall(Call):
 def find_guards(watcher: Watcher, stop: threading.Event) -> GuardPeers:
     """Raises Interrupted once `stop` is set, and a CommCheckError if another rank has left."""
     comm = _private_communicator(watcher, stop)
-    call = _BootstrapCall("the guard's greeting", None, math.inf, PROTOCOL, comm)
+    call = _BootstrapCall("the guard's bootstrap", None, math.inf, PROTOCOL, comm)
     call.stop = stop
     with call:
         (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from commcheck._base import log
 from commcheck._base.errors import CommCheckError
-from commcheck._comm import Future
+from commcheck._base.threads import Future
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.bootstrap import GuardPeers, Interrupted, find_guards
 from commcheck._guard.model.journal import Kind

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from commcheck._base.threads import Future
 from commcheck._base.timings import timings
-from commcheck._comm import Future
 from commcheck._store import election
 from commcheck._store.client import Connection, StoreLost
 

@@ -21,8 +21,7 @@ import torch.distributed as dist
 from commcheck import _torch
 from commcheck._base import clock, log, settings, stacks
 from commcheck._base.text import message, name_ranks, name_seconds, table_of
-from commcheck._base.threads import NoThread, start_thread
-from commcheck._comm import Future
+from commcheck._base.threads import Future, NoThread, start_thread
 from commcheck._comm.call import usual_warn_after
 from commcheck._protocol.codec import seal, unseal
 from commcheck._status import first_rank, questions

@@ -13,7 +13,6 @@ from commcheck import _torch
 from commcheck._base import clock, settings
 from commcheck._base.deadline import Deadline
 from commcheck._base.errors import CommCheckError, MissingRankError
-from commcheck._base.exit import cover_forked_exit
 from commcheck._base.timings import timings
 from commcheck._comm.call import usual_warn_after
 from commcheck._comm.registry import communicators
@@ -60,7 +59,6 @@ class RankGuard:
             *(self.coverage, self.faults, self.works, suspicions),
         )
         self._size = watcher.world_size
-        cover_forked_exit()
 
     def meet_others(self, all_have_arrived: bool) -> None:
         """So that the first call is checked like any other. The guards may also meet later."""
