@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from commcheck.testing import Lost, RanksFailed, RanksHung, run_ranks
-from commcheck.testing._launch import launch
+from commcheck.testing._launch import _learned, launch
 
 
 def freeze():
@@ -122,4 +122,5 @@ def test_a_dead_server_is_replaced():
 
     with pytest.raises(RuntimeError, match="the process that starts the ranks failed"):
         run_ranks(kill_server, 1)
+    _learned.clear()  # or the new server imports what every earlier test needed
     assert run_ranks(lambda rank: rank, 1) == [0]

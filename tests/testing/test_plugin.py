@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import xml.etree.ElementTree as ElementTree
 
 import psutil
@@ -81,20 +80,46 @@ EXPECTED = {
 }
 
 
-def python(*arguments, cwd):
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, *arguments]
-    return subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=150
-    )
+IN_A_PACKAGE = """
+import pytest
+from .helper import check
+
+@pytest.mark.ranks(1)
+def test_it(rank):
+    with pytest.raises(AssertionError, match="assert 0 == 5"):
+        assert rank == 5
+    assert check() == __package__
+"""
+
+# One process runs pytest three times, so that the fork server starts only once.
+THREE_RUNS = """
+import sys, pytest
+
+def run(mode, *options):
+    return pytest.main(["-p", "commcheck.testing._plugin", "--import-mode", mode, *options])
+
+run("importlib", "--junitxml=report.xml", "-ojunit_logging=system-out", "my tests", "test_other.py")
+for mode in ("prepend", "append"):
+    assert run(mode, mode) == 0
+assert "torch" not in sys.modules
+"""
 
 
-def test_a_users_suite(tmp_path):
+def test_a_users_suite_in_each_import_mode_and_with_no_torch_in_pytest(tmp_path):
     (tmp_path / "my tests").mkdir()
     (tmp_path / "my tests" / "test_suite.py").write_text(SUITE)
     (tmp_path / "test_other.py").write_text("def test_unmarked(rank): pass")
-    options = ["--import-mode=importlib", "--junitxml=report.xml", "-ojunit_logging=system-out"]
-    done = python("-m", "pytest", "-p", "commcheck.testing._plugin", *options, cwd=tmp_path)
+    for mode in ("prepend", "append"):
+        (package := tmp_path / mode / f"{mode}_package").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "helper.py").write_text("def check(): return __package__")
+        (package / "test_it.py").write_text(IN_A_PACKAGE)
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-c", THREE_RUNS]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
     cases = {c.get("name"): c for c in ElementTree.parse(tmp_path / "report.xml").iter("testcase")}
     assert cases.keys() == EXPECTED.keys(), done.stdout
     for name, (kind, message) in EXPECTED.items():
@@ -103,34 +128,6 @@ def test_a_users_suite(tmp_path):
         assert all(message in verdict.get("message") for verdict in verdicts), done.stdout
         printed = "[rank 1] seen only here" in cases[name].findtext("system-out", "")
         assert printed == (name == "test_fails")
-
-
-def test_the_other_import_modes_and_no_torch_in_pytest(tmp_path):
-    """One process runs pytest twice, so that the fork server starts only once."""
-    test = """
-        import pytest
-        from .helper import check
-
-        @pytest.mark.ranks(1)
-        def test_it(rank):
-            with pytest.raises(AssertionError, match="assert 0 == 5"):
-                assert rank == 5
-            assert check() == __package__
-    """
-    for mode in ("prepend", "append"):
-        (package := tmp_path / mode / f"{mode}_package").mkdir(parents=True)
-        (package / "__init__.py").touch()
-        (package / "helper.py").write_text("def check(): return __package__")
-        (package / "test_it.py").write_text(textwrap.dedent(test))
-    program = """
-        import sys, pytest
-        for mode in ("prepend", "append"):
-            options = ["-p", "commcheck.testing._plugin", "--import-mode", mode, mode]
-            assert pytest.main(options) == 0
-        assert "torch" not in sys.modules
-    """
-    done = python("-c", textwrap.dedent(program), cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 SCRIPT = """

@@ -115,17 +115,20 @@ def test_wrong_data_in_the_final_run_points_to_the_pairs():
 
 
 def test_each_library_has_its_own_syntax(doctor):
-    def run(host, pattern):
+    def start(host, pattern):
         names = [f"{library}_SOCKET_IFNAME={pattern}" for library in ("GLOO", "NCCL")]
-        problems = doctor(prefix=[*host.prefix, *names]).result().problems()
-        return {name for name in problems if name.startswith("network")}
+        return doctor(prefix=[*host.prefix, *names])
+
+    def problems(process):
+        return {name for name in process.result().problems() if name.startswith("network")}
 
     with netns.Network(1) as net:
         (host,) = net.hosts
         host.run("ip", "link", "add", "ib0", "type", "veth", "peer", "name", "ib1")
         host.run("ip", "address", "add", "10.214.0.1/24", "dev", "ib0")
-        assert run(host, "eth") == {"network.gloo-ifname"}
-        assert run(host, "ib0") == {"network.gloo-ifname", "network.nccl-ifname"}
+        prefix, down = start(host, "eth"), start(host, "ib0")
+        assert problems(prefix) == {"network.gloo-ifname"}
+        assert problems(down) == {"network.gloo-ifname", "network.nccl-ifname"}
 
 
 @pytest.mark.parametrize(
