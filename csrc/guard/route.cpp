@@ -46,11 +46,24 @@ py::object Route::run(py::handle unbox, py::handle launch, const py::args& argum
   entry->timeout = timeout;
   const py::object& ledger = subject->sequence->ledger;
   if (!plain || ledger.is_none()) {
-    compare(entry);
-  } else if (const int findings = ledger.cast<host::Ledger&>().post(entry->hashes())) {
-    react(entry, findings);
+    const auto result = std::make_shared<py::object>();
+    const auto once = [this, entry, unbox, launch, result, args = arguments] {
+      if (!*result) *result = start(entry, unbox, launch, args);
+    };
+    compare(entry, py::cpp_function(once));
+    once();
+    return *result;
   }
+  const int findings = ledger.cast<host::Ledger&>().post(entry->hashes());
+  if (findings & host::kDiffers) react(entry, findings);
+  py::object result = start(entry, unbox, launch, arguments);
+  // Only now, since a signal's handler may raise in any Python code.
+  if (findings && !(findings & host::kDiffers)) react(entry, findings);
+  return result;
+}
 
+py::object Route::start(const EntryPtr& entry, py::handle unbox, py::handle launch,
+                        const py::args& arguments) const {
   const auto result =
       py::reinterpret_steal<py::object>(PyObject_Call(launch.ptr(), arguments.ptr(), nullptr));
   if (!result) {

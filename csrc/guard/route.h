@@ -46,6 +46,8 @@ struct Route {
   // Numbers and posts the call, then returns `launch(*arguments)`. That is the work, or a tuple
   // that ends in it, which `unbox` converts.
   py::object run(py::handle unbox, py::handle launch, const py::args& arguments) const;
+  py::object start(const EntryPtr& entry, py::handle unbox, py::handle launch,
+                   const py::args& arguments) const;
 
   std::shared_ptr<EntryRing> journal;
   std::shared_ptr<WorkTable> works;
@@ -55,7 +57,7 @@ struct Route {
   std::optional<double> timeout;
   bool plain;  // whether posting is all that `compare` would do
 
-  py::object compare;      // posts an entry
+  py::object compare;      // posts an entry; also gets a function that launches the call at once
   py::object react;        // to an entry and the findings of its post
   py::object explain;      // an entry and the error of its launch
   py::object on_followed;  // if not None, gets a work that is followed

@@ -135,7 +135,7 @@ class Route:
         completion: Completion,
         timeout: float | None,
         plain: bool,
-        compare: Callable[[Entry], None],
+        compare: Callable[[Entry, Callable[[], None]], None],
         react: Callable[[Entry, int], None],
         explain: Callable[[Entry, Exception], None],
         on_followed: Callable[[Work], None] | None,

@@ -96,8 +96,9 @@ def follow_coalescing() -> None:
     start, end = kind._start_coalescing, kind._end_coalescing
 
     def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
+        result = start(group, *args, **kwargs)
         _coalescing.add(id(group))
-        return start(group, *args, **kwargs)
+        return result
 
     def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
         _coalescing.discard(id(group))

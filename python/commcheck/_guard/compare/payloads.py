@@ -1,5 +1,6 @@
 """`--data`: NaN in what is reduced, and digests of what is sent and of what arrives."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,8 @@ from commcheck._torch.dispatch import is_coalescing, unobserved
 from commcheck._torch.operators import Dispatched
 
 _MOST_WARNINGS = 100
+
+_receiving: "weakref.WeakValueDictionary[int, Digests]" = weakref.WeakValueDictionary()
 
 
 class NanFinder:
@@ -77,6 +80,12 @@ class Digests:
         filled = [each.data_ptr() for each in call.outputs if self.readable and each.numel()]
         self.readable &= len(set(filled)) == len(filled)
         self._sent = self._digests(self._outgoing()) if self.readable else {}
+
+    def claim_buffer(self) -> None:
+        """For a receive that is waited for later. Several may share a buffer that nobody reads."""
+        address = self.outputs[0].data_ptr() if self.readable else 0
+        if address and (other := _receiving.setdefault(address, self)) is not self:
+            self.readable = other.readable = False
 
     def describe(self) -> Description:
         fields = {"call": self.name}

@@ -13,7 +13,9 @@ from commcheck._base.errors import CommCheckError
 from commcheck._base.text import name_ranks
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.model.journal import CallSequence, Journal
+from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import is_users
+from commcheck._native.guard import Entry
 from commcheck._status import first_rank
 from commcheck._store.client import StoreLost
 from commcheck._torch.kernels import forget_routes
@@ -74,6 +76,7 @@ class Coverage:
         sequences = self._journal.sequences.copy().values()
         return {
             "off": self.off,
+            "data": modes.data,
             "unchecked": {
                 collectives.name: collectives.unchecked
                 for collectives in sequences
@@ -110,6 +113,19 @@ class Coverage:
             if reason := each["unchecked"].get(collectives.name):
                 self.stand_down(collectives, reason)
         return bool(self.off or collectives.unchecked)
+
+    def lacks_digests(self, entry: Entry, accounts: Mapping[int, dict[str, Any]]) -> bool:
+        """Leaves data mode if a rank has made the call of these digests without it."""
+        calls = entry.sequence.calls.name
+        made = (
+            rank for rank, each in accounts.items() if each["count"].get(calls, 0) >= entry.number
+        )
+        if without := [rank for rank in made if not accounts[rank]["data"]]:
+            modes.data = False
+            forget_routes()
+            reason = f"data mode is off on {name_ranks(without)}"
+            self._notices.append(("data", f"no longer checks payloads: {reason}"))
+        return bool(without)
 
 
 def _is_programs(filename: str) -> bool:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from commcheck._base import clock, log
 from commcheck._base.exit import fail_at_exit
 from commcheck._base.text import name_exception
+from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.model.fault import GroupFault
 from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._native.guard import Entry, State
@@ -74,7 +75,7 @@ class FaultDelivery:
         if self.latest is None:
             return
         fault = (entry and entry.fault) or sequence.calls.fault
-        if fault := fault or (self.undelivered if _is_main_thread() else None):
+        if fault := fault or (self.undelivered if on_main_thread() else None):
             if entry:  # A call that has raised is not at fault a second time, however it ends.
                 entry.fault, entry.settled = fault, True
             self.deliver(fault, entry, cause)
@@ -111,7 +112,3 @@ class FaultDelivery:
                 text = "will not exit with status 0, because a wrong value may have been used"
                 log.write(f"commcheck guard: rank {self._rank} {text}")
             fail_at_exit()
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -22,7 +22,7 @@ from commcheck._guard.diagnose.coverage import Coverage
 from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.waits import Waits, is_symmetric
 from commcheck._guard.model.fault import GroupFault, unpack_fault
-from commcheck._guard.model.journal import Journal, Kind, is_withdrawn, record, title
+from commcheck._guard.model.journal import CallSequence, Journal, Kind, is_withdrawn, record, title
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
 from commcheck._protocol.question import Question
@@ -148,19 +148,28 @@ class Investigator:
             if account and self._of_this_run(account) and self._is_current(status):
                 accounts[rank] = account
                 fault = unpack_fault(account["fault"])
-                if fault and self._concerns(fault, entry):
-                    self._adopt(fault, entry)
+                made = account["count"].get(call[0], 0) >= entry.number
+                # A rank that has left over a fault is not the cause of what follows.
+                cut_off = entry.state is State.CUT_OFF or (
+                    status.is_gone and not made and entry.state in (State.PENDING, State.UNSEEN)
+                )
+                if fault and self._concerns(fault, entry, cut_off):
+                    self._adopt(fault, entry if cut_off else None)
             elif account or not self._is_current(status):
                 statuses[rank] = RankStatus()
         if not all(status.answer for status in statuses.values()):
             self._shared.probe()
         if self._coverage.stand_down_if_apart(entry.sequence.collectives, accounts):
             entry.settled = True
+        if entry.sequence.kind is Kind.DIGESTS and self._coverage.lacks_digests(entry, accounts):
+            entry.settled = True
         return CallSnapshot(self._shared, entry, statuses, accounts)
 
     def _at_fault(self, snapshot: CallSnapshot, overdue: bool) -> list[int]:
         """The missing ranks whose absence is an error by now."""
         entry, statuses = snapshot.entry, snapshot.statuses
+        if entry.sequence.kind is Kind.DIGESTS:  # the call itself has finished
+            return []
         if entry.state is State.CUT_OFF and not self._shared.trouble:
             absent = snapshot.holding_up()
         elif entry.state is State.DONE or entry.state is State.IDLE:
@@ -187,8 +196,10 @@ class Investigator:
 
     def _may_be_expected(self, snapshot: CallSnapshot, absent: Collection[int]) -> bool:
         """A thread that listens for messages learns of its peer's end through an error."""
-        calling = threading.current_thread()
-        is_listener = calling is not threading.main_thread() and calling.name != "commcheck"
+        entry, calling = snapshot.entry, threading.current_thread()
+        is_listener = entry.key in self._waits.on_other_threads or (
+            calling is not threading.main_thread() and calling.name != "commcheck"
+        )
         exit_reasons = {snapshot.statuses[rank].exit_reason for rank in absent}
         return is_listener and exit_reasons <= {"exited", "destroyed its process group"}
 
@@ -229,7 +240,7 @@ class Investigator:
         own = GroupFault(verdict, entry.sequence.name, entry.number, usable)
         fault = self._propose(f"{entry.key}/fault", own, quiet)
         self._ask(entry.sequence.name, entry.number, recipients, fault=fault.pack())
-        self._faults.note(fault, entry.sequence, entry)
+        self._note(fault, entry.sequence, entry)
 
     def _propose(self, name: str, own: GroupFault, quiet: bool = False) -> GroupFault:
         """The first proposal stands, so that all ranks raise the same. Its author logs it."""
@@ -251,9 +262,8 @@ class Investigator:
 
     def _account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
         latest, sequences = self._faults.latest, self._journal.sequences.copy()
-        count = {
-            each: sequence.count for each, sequence in sequences.items() if name in (None, each)
-        }
+        names = name, name and name.removesuffix("/digests")
+        count = {each: s.count for each, s in sequences.items() if name is None or each in names}
         facts = {"count": count, "fault": latest and latest.pack(), **self._run_id()}
         return self._journal.account(name, number) | self._coverage.account() | facts
 
@@ -276,17 +286,22 @@ class Investigator:
 
     def _adopt(self, fault: GroupFault, explained: Entry | None = None) -> None:
         if sequence := self._journal.sequences.get(fault.sequence):
-            self._faults.note(fault, sequence, self._journal.find(sequence.base + fault.number))
-        if explained and explained.state is State.CUT_OFF:
-            self._faults.note(fault, explained.sequence, explained)
+            self._note(fault, sequence, self._journal.find(sequence.base + fault.number))
+        if explained:
+            self._note(fault, explained.sequence, explained)
 
-    def _concerns(self, fault: GroupFault, entry: Entry) -> bool:
-        """Whether another rank's fault explains this call. That rank may have left over it."""
+    def _note(self, fault: GroupFault, sequence: CallSequence, entry: Entry | None) -> None:
+        if entry and not entry.fault and fault.verdict.kind == MISSING:
+            self._waits.note_failure(entry)
+        self._faults.note(fault, sequence, entry)
+
+    def _concerns(self, fault: GroupFault, entry: Entry, cut_off: bool) -> bool:
+        """Whether another rank's fault explains this call."""
         if fault.usable:
             return (fault.sequence, fault.number) == (entry.sequence.name, entry.number)
         if fault.verdict.kind == MISSING and entry.state is State.DONE:
             return False
-        return fault.sequence == entry.sequence.name or entry.state is State.CUT_OFF
+        return fault.sequence == entry.sequence.name or cut_off
 
     def _is_judged(self, entry: Entry) -> bool:
         unchecked = self._coverage.off or entry.sequence.collectives.unchecked

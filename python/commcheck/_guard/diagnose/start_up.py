@@ -86,6 +86,8 @@ class _StartUp:
     def _connect(self) -> dist.Store | None:
         if self.store is not None:
             return self.store
+        if self.entered == math.inf and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return None  # The program may have a server of its own at that address.
         host, port = self.address
         try:
             socket.create_connection((host, port), 1.0).close()  # torch would retry, and loudly

@@ -7,7 +7,7 @@ from commcheck._base.exit import exit_with_failure
 from commcheck._base.stacks import main_frame
 from commcheck._base.timings import timings
 from commcheck._guard.diagnose.delivery import FaultDelivery, LastingFault
-from commcheck._guard.diagnose.waits import is_in_guard
+from commcheck._guard.diagnose.waits import has_work_elsewhere, is_in_guard
 from commcheck._guard.diagnose.works import Works
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native.guard import State
@@ -37,7 +37,7 @@ class Unblocker:
 
         frame = main_frame() if stuck else None
         place = frame and (id(frame), frame.f_lasti)
-        if place != self._stuck[0]:
+        if place != self._stuck[0] or (stuck and has_work_elsewhere()):  # such as a checkpoint
             self._stuck = place, now
         elif stuck and now > self._stuck[1] + timings.end_blocked_rank_after:
             self._faults.log(stuck.fault)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import math
+import re
 import sys
 import threading
 import traceback
@@ -12,7 +14,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from commcheck._base import clock, stacks
-from commcheck._base.stacks import main_frame
+from commcheck._base.stacks import frame_of, main_frame
 from commcheck._base.timings import timings
 from commcheck._guard.model.journal import Journal, Kind, title
 from commcheck._native.guard import Entry, Followed, State
@@ -21,6 +23,7 @@ from commcheck._torch.dispatch import may_wait_for_collective, runs_rpc
 
 # The threads that these packages start never make a collective call.
 _BYSTANDERS = ("commcheck.", "multiprocessing.queues", "torch.utils.data._utils", "tqdm._monitor")
+_WAITING_LINE = re.compile(r"\bwait(_all|_tensor)?\(")
 
 
 class Waiting(NamedTuple):
@@ -35,6 +38,7 @@ class Waits:
     def __init__(self, rank: int, journal: Journal, followed: dict[int, Followed]) -> None:
         self.current: Waiting | None = None  # with no time limit of the program's
         self.unconfirmed: Sequence[Entry] = ()  # calls that some rank is not known to have made
+        self.on_other_threads: set[int] = set()  # keys of the calls that those wait for
         self.has_callbacks = False  # they run on the backend's threads, and may make calls
         self._polled: Waiting | None = None
         self._failed: Waiting | None = None
@@ -44,8 +48,12 @@ class Waits:
 
     @contextlib.contextmanager
     def awaiting(self, entry: Entry) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
+        if not on_main_thread():
+            self.on_other_threads.add(entry.key)
+            try:
+                yield
+            finally:
+                self.on_other_threads.discard(entry.key)
             return
         self.current = Waiting(entry, clock.now())
         try:
@@ -94,6 +102,9 @@ class Waits:
     def _launched(self) -> Waiting | None:
         """A call whose end is unseen holds up the device, and so sooner or later the program."""
         unseen = [entry for entry in self.unconfirmed if entry.state is State.UNSEEN]
+        if not unseen and (frame := main_frame()) and _may_wait_indirectly(frame):
+            pending = [entry for entry in self.unconfirmed if entry.state is State.PENDING]
+            unseen = [entry for entry in pending if entry.sequence.kind is Kind.COLLECTIVES]
         oldest = min(unseen, key=lambda entry: entry.started, default=None)
         return Waiting(oldest, oldest.started) if oldest else None
 
@@ -110,9 +121,20 @@ class Waits:
         return self.has_callbacks and not all(each.opaque for each in others)
 
 
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def is_in_guard(innermost: FrameType) -> bool:
     """If it stays there, it launches a collective or waits for one."""
     return innermost.f_code.co_filename.startswith(stacks.PACKAGE)
+
+
+def _may_wait_indirectly(innermost: FrameType) -> bool:
+    """For another thread, or for a future. The wait of torch's futures has no frame of its own."""
+    code = innermost.f_code
+    line = linecache.getline(code.co_filename, innermost.f_lineno or 0)
+    return code.co_filename == threading.__file__ or bool(_WAITING_LINE.search(line))
 
 
 def is_symmetric(entry: Entry) -> bool:
@@ -142,6 +164,15 @@ def _only_one_needed(entry: Entry, rank: int) -> int | None:
     root: int | None = fields.get("root")
     needs_all = len(entry.ranks) == 2 or (root == rank and fields["call"] in ("gather", "reduce"))
     return None if needs_all else root
+
+
+def has_work_elsewhere() -> bool:
+    """Whether the process would wait for another thread of the program's before it exits."""
+    main = threading.main_thread()
+    others = [
+        each.ident or 0 for each in threading.enumerate() if not each.daemon and each is not main
+    ]
+    return any(frame and not _is_bystander(frame) for frame in map(frame_of, others))
 
 
 def _is_alone() -> bool:

@@ -53,7 +53,12 @@ def examine(guard: RankGuard, call: Dispatched) -> CallFacts | None:
         guard.coverage.stand_down(
             collectives, "a CUDA graph is being recorded, and replays are not seen"
         )
-    if collectives.unchecked or _is_refused(call, len(group.ranks)):
+    on_gloo = reader in (layouts.GLOO, layouts.OLD_GLOO)
+    if (
+        collectives.unchecked
+        or _is_refused(call, len(group.ranks))
+        or (on_gloo and _gloo_refuses(call))
+    ):
         return None
     specs = _specs(inputs)
     description = describe(
@@ -61,7 +66,6 @@ def examine(guard: RankGuard, call: Dispatched) -> CallFacts | None:
         specs if outputs is inputs else _specs(outputs),
         tuple(map(tuple, extra)) if name == "all_to_all_single" else (),
     )
-    on_gloo = reader in (layouts.GLOO, layouts.OLD_GLOO)
     return description and CallFacts(group, collectives, on_gloo, description)
 
 
@@ -91,7 +95,7 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
         group=group.reference,
         completion=_completion(call.call, on_gloo),
         timeout=_timeout(call),
-        plain=not (hold or description.flaw),
+        plain=not (modes.strict or description.flaw),
         compare=guard.contained(guard.hold if hold else guard.compare),
         react=guard.contained(guard.react),
         explain=guard.contained(guard.explain),
@@ -117,6 +121,18 @@ def _is_refused(call: Dispatched, size: int) -> bool:
         return parts[0].numel() != own[0].numel() * size
     listed = name in ("all_gather", "reduce_scatter") or (name in ("gather", "scatter") and parts)
     return bool(listed) and len(own) == 1 and len(parts) != size
+
+
+def _gloo_refuses(call: Dispatched) -> bool:
+    name, tensors = call.call, [*call.inputs, *call.outputs]
+    if name not in ("all_gather", "gather", "scatter", "all_to_all_single"):
+        return False
+    if any(each.is_sparse for each in tensors):
+        return True
+    if name == "all_to_all_single":
+        # With more dimensions, it may take channels_last.
+        return any(each.dim() < 4 and not each.is_contiguous() for each in tensors)
+    return len({(each.dtype, each.shape) for each in tensors}) > 1
 
 
 def _completion(name: str, on_gloo: bool) -> Completion:

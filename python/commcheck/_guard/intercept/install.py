@@ -33,6 +33,7 @@ T = TypeVar("T")
 _guard: RankGuard | None = None
 _retired: RankGuard | None = None  # still speaks for this rank in the watcher's last answer
 _inherited: list[object] = []  # after a fork; freeing it would close what the parent uses
+_all_threads = threading.enumerate
 _epochs = itertools.count()
 _lock = threading.RLock()
 _started = False
@@ -72,6 +73,7 @@ def _intercept() -> None:
     hooks.before_close.append(_close)
     hooks.before_death.append(lambda: _guard is not None and _guard.monitor.before_death())
     hooks.waking_threads.append(_daemon_threads)
+    _hide_own_threads()
     os.register_at_fork(after_in_child=_after_fork)
 
 
@@ -224,9 +226,18 @@ def _get_future(work: Work) -> Any:
     return followed.future if followed and followed.future is not None else plain_get_future(work)
 
 
+def _hide_own_threads() -> None:
+    """Programs join every thread, or wait until one is left."""
+
+    def of_program() -> list[threading.Thread]:
+        return [each for each in _all_threads() if not each.name.startswith("commcheck")]
+
+    threading.enumerate, threading.active_count = of_program, lambda: len(of_program())
+
+
 def _daemon_threads() -> list[int]:
     """A plain wait would sleep through the exit, but a sliced one wakes."""
-    return [each.native_id for each in threading.enumerate() if each.daemon and each.native_id]
+    return [each.native_id for each in _all_threads() if each.daemon and each.native_id]
 
 
 def _on_checked_call(name: str, group: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -43,18 +44,21 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
     # NCCL's `send` returns before the message has left, and programs rely on that.
     hold = modes.strict and site.blocking and on_gloo
     with _turn(sequence, hold):
-        entry = guard.post(sequence, description, site, hold, State.PENDING if hold else State.IDLE)
+        entry = guard.number(sequence, description, site, State.PENDING if hold else State.IDLE)
+        once = functools.cache(lambda: _launch(guard, entry, launch))
+        (guard.hold if hold else guard.compare)(entry, once)
         digests = Digests(call, group.ranks, group.group_rank, on_gloo) if modes.data else None
         if digests and (call.call == "send" or not on_gloo):
             verify(guard, entry, digests, hold=False)
             digests = None
-        work = _launch(guard, entry, launch)
+        work = once()
     if work is None or not on_gloo:
         entry.state = State.UNSEEN
         guard.journal.refresh(entry)
         return
     followed = guard.works.follow(work, entry, group.reference, True)
     if digests:
+        digests.claim_buffer()
         followed.then = guard.contained(verify, guard, entry, digests, modes.strict)
 
 
@@ -81,7 +85,8 @@ def _receive_from_anybody(
     def compare() -> None:
         sender = source_of(work)
         if sequence := group.messages(collectives, sender, group.group_rank, tag):
-            entry = guard.post(sequence, description, site, modes.strict, State.DONE)
+            entry = guard.number(sequence, description, site, State.DONE)
+            (guard.hold if modes.strict else guard.compare)(entry)
             if modes.data:
                 digests = Digests(call._replace(peer=sender), group.ranks, group.group_rank, True)
                 verify(guard, entry, digests, modes.strict)

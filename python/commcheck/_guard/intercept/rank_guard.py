@@ -23,6 +23,7 @@ from commcheck._guard.diagnose.coverage import Coverage
 from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.investigator import Investigator
 from commcheck._guard.diagnose.monitor import Monitor, Suspicions
+from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.diagnose.works import Works, is_cut_off
 from commcheck._guard.model import descriptions
 from commcheck._guard.model.descriptions import Description
@@ -31,11 +32,11 @@ from commcheck._guard.model.journal import CallSequence, Journal, Kind
 from commcheck._guard.model.sites import Site
 from commcheck._native import host
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch.dispatch import NewGroup
-from commcheck._torch.kernels import forget_routes
+from commcheck._torch.dispatch import NewGroup, plain_wait
+from commcheck._torch.kernels import Launch, forget_routes
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Work
 
     from commcheck._status.watcher import Watcher
 
@@ -58,6 +59,7 @@ class RankGuard:
             *(shared, self.journal, self.exchange, self.investigator),
             *(self.coverage, self.faults, self.works, suspicions),
         )
+        self._unlaunched: tuple[Entry, Launch] | None = None  # what the main thread is holding
         self._size = watcher.world_size
 
     def meet_others(self, all_have_arrived: bool) -> None:
@@ -97,34 +99,47 @@ class RankGuard:
         weakref.finalize(process_group, _drop_group, self.groups, id(process_group))
         return self.groups.setdefault(id(process_group), group)
 
-    def post(
-        self, sequence: CallSequence, description: Description, site: Site, hold: bool, state: State
+    def number(
+        self, sequence: CallSequence, description: Description, site: Site, state: State
     ) -> Entry:
         """Gives a call its place in the order. Raises if it is known to be at fault."""
         self.faults.check(sequence)
-        entry = self.journal.add(sequence.subject(description, site), 0, state)
-        (self.hold if hold else self.compare)(entry)
-        return entry
+        return self.journal.add(sequence.subject(description, site), 0, state)
 
-    def compare(self, entry: Entry) -> None:
+    def compare(self, entry: Entry, launch: Launch | None = None) -> None:
+        if (held := self._unlaunched) and held[0].key != entry.key and on_main_thread():
+            self._release(*held)  # a signal handler is making this call
         if self.exchange.post(entry) or entry.description.flaw:
             self._investigate(entry)
 
-    def hold(self, entry: Entry) -> None:
-        """Compares a call and waits until it is agreed. The monitor finds out why it is not."""
+    def hold(self, entry: Entry, launch: Launch | None = None) -> None:
+        """Compares a call and waits until it is agreed. The monitor finds out why it is not.
+
+        Without the guard a signal's handler would run after the call. So if one raises, or makes a
+        call of its own, the held call goes first, through `launch`.
+        """
         entry.held = True
         try:
             self.compare(entry)
+            if launch and on_main_thread():
+                self._unlaunched = entry, launch
             with self.works.waits.awaiting(entry):
                 while self._may_hold(entry) and not self.exchange.agreed(entry, 0.02):
                     self.check(entry)
             self.check(entry)
-        except BaseException as error:  # such as Ctrl-C, after which the program may try again
-            if entry.state is State.PENDING and not isinstance(error, CommCheckError):
-                self.journal.withdraw(entry)
+        except BaseException as error:
+            from_handler = not isinstance(error, CommCheckError)
+            if launch and from_handler and (work := self._release(entry, launch)):
+                plain_wait(work)  # Gloo drops a message whose work is freed
             raise
         finally:
             entry.held = False
+            if launch and on_main_thread():
+                self._unlaunched = None
+
+    def _release(self, entry: Entry, launch: Launch) -> Work | None:
+        self._unlaunched, entry.held = None, False
+        return launch()
 
     def react(self, entry: Entry, findings: int) -> None:
         if self.exchange.react(entry, findings):
@@ -208,9 +223,8 @@ class RankGuard:
             sequence, _ = group.sequence_for("cpu")
             if sequence.unchecked:
                 return
-            self.faults.check(sequence)
-            subject = sequence.subject(descriptions.name_only(name, "a checked call"), site)
-            entry = self.journal.add(subject, 0, State.DONE)
+            description = descriptions.name_only(name, "a checked call")
+            entry = self.number(sequence, description, site, State.DONE)
             entry.timeout = math.inf
             self.compare(entry)
 
