@@ -5,6 +5,8 @@ from typing import Any
 
 from commcheck._base.text import message, name_ranks, ranks_by_value
 
+TIE = "  It is a tie, so either side may be the one at fault."
+
 
 def odd_ones_out(facts: Mapping[int, Hashable], root: int | None = None) -> list[int]:
     """All but the largest side; on a tie, but the root's side, or else the lowest rank's."""
@@ -41,4 +43,4 @@ def note_tie(facts: Mapping[int, Hashable]) -> list[str]:
     """A line for a message, if no fact is that of more ranks than every other."""
     sizes = sorted(map(len, ranks_by_value(facts).values()), reverse=True)
     tied = len(sizes) > 1 and sizes[0] == sizes[1]
-    return ["  It is a tie, so either side may be the one at fault."] * tied
+    return [TIE] * tied

@@ -25,6 +25,7 @@ from commcheck._guard.model.fault import GroupFault, unpack_fault
 from commcheck._guard.model.journal import CallSequence, Journal, Kind, is_withdrawn, record, title
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
+from commcheck._protocol.mismatch import TIE
 from commcheck._protocol.question import Question
 from commcheck._protocol.verdict import MISMATCH, MISSING, Verdict
 from commcheck._status import first_rank, polling
@@ -112,7 +113,7 @@ class Investigator:
         elif not snapshot.missing:
             entry.settled = True
         elif entry.held and entry.sequence.kind is Kind.MESSAGES and snapshot.has_loose_receiver():
-            entry.sequence.may_hold = False
+            entry.sequence.collectives.loose_peers.update(snapshot.missing)
         elif entry.held and self._may_finish_without(snapshot):
             entry.held = False
         return snapshot
@@ -225,6 +226,8 @@ class Investigator:
                 break
         verdict = mismatches.judge(sequence.kind, sequence.where, records)
         if verdict is not None:
+            if awaited and TIE in verdict.message:  # those that have not come would decide it
+                verdict = verdict._replace(ranks=sorted(records))
             usable = all(rank in records and records[rank]["held"] for rank in entry.ranks)
             self._announce(entry, snapshot.with_history(verdict), snapshot.accounts, usable)
         return verdict is not None

@@ -85,6 +85,7 @@ class Monitor:
         self._watches: dict[CallSequence, _Watch] = {}
         self._turns: dict[str, int] = {}
         self._crossings: set[tuple[int, ...]] = set()
+        self._last_watched = 0.0
         self._stopping = False
         self._thread = start_thread(self._run)
 
@@ -250,7 +251,10 @@ class Monitor:
         polled = None if waits.current else waits.polled()
         if (waiting := polled or waits.blocked()) is None:
             return
-        entry, seconds = waiting.entry, clock.now() - waiting.since
+        entry = waiting.entry
+        if entry.sequence in self._watches:
+            self._last_watched = clock.now()  # until then it waited for a rank
+        seconds = clock.now() - max(waiting.since, self._last_watched)
         if seconds < timings.first_question or not entry.number or entry.sequence.calls.fault:
             return
         if (

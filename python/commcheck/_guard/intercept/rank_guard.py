@@ -248,7 +248,9 @@ class RankGuard:
 
     def _may_hold(self, entry: Entry) -> bool:
         sequence, shared = entry.sequence, self._shared
-        if not (entry.held and sequence.may_hold) or sequence.hurried or entry.settled:
+        if not entry.held or sequence.hurried or entry.settled:
+            return False
+        if sequence.kind is Kind.MESSAGES and sequence.collectives.loose_peers & {*entry.ranks}:
             return False
         unchecked = self.coverage.off or sequence.collectives.unchecked or shared.trouble
         return bool(shared.run) and not unchecked and self.exchange.can_agree(entry)

@@ -71,14 +71,15 @@ def describe(
             "shape": _one_or_all([tuple(each.shape) for each in specs]),
             "layout": _name_layout(specs, orders),
         }
-        essentials = {
+        essentials: dict[str, Any] = {
             "call": _SAME_AS.get(call, call),
             "shape": _squeezed(specs),
             "reduction": None,
         }
-        description = Description(
-            fields, fingerprint(fields | essentials), fingerprint(reduction) if reduction else 0
-        )
+        optional_hash = fingerprint(reduction) if reduction else 0
+        if call == "broadcast":
+            essentials["shape"], optional_hash = math.prod(specs[0].shape), _shape_hash(specs)
+        description = Description(fields, fingerprint(fields | essentials), optional_hash)
     if reader == layouts.NCCL and call in ("scatter", "gather") and peer is not None:
         description = _with_part_layouts(
             description, call, ranks, group_rank, peer, inputs, outputs
@@ -170,13 +171,13 @@ def _message(call: str, specs: list[Spec], reader: str) -> Description | None:
     dtype, shape = _name(specs[0].dtype), tuple(specs[0].shape)
     layout = _name_layout(specs, [specs[0].order()])
     required_hash = fingerprint(dtype, math.prod(shape), layout)
-    # A flat buffer may stand for any shape.
-    optional_hash = fingerprint(_squeezed(specs)) if len(specs[0].dimensions()) > 1 else 0
-    return Description(
-        {"call": call, "dtype": dtype, "shape": shape, "layout": layout},
-        required_hash,
-        optional_hash,
-    )
+    fields = {"call": call, "dtype": dtype, "shape": shape, "layout": layout}
+    return Description(fields, required_hash, _shape_hash(specs))
+
+
+def _shape_hash(specs: list[Spec]) -> int:
+    """A flat buffer may stand for any shape."""
+    return fingerprint(_squeezed(specs)) if len(specs[0].dimensions()) > 1 else 0
 
 
 def _all_to_all(

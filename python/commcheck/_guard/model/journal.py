@@ -47,13 +47,13 @@ class CallSequence(native.Numbering):
         self.fault: GroupFault | None = None
         self.calls = self  # the sequence that digests or rivals are of
         self.digests: CallSequence | None = None
-        self.may_hold = True
         self.turn = threading.RLock()  # from a message's numbering to its launch
         self.hurried: set[object] = set()  # calls that want the turn, and must not wait for a peer
         self.collectives = self  # the collectives of the same group and backend, which has the rest
         self.backend = ""
         self.group: Callable[[], ProcessGroup | None] = lambda: None
         self.unchecked = ""  # why the guard has stood down
+        self.loose_peers: set[int] = set()  # they may not record a message, so none is held
         self.bypassed = 0  # calls made on the backend object, which the guard cannot compare
 
     def timeout(self) -> float | None:
