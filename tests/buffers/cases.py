@@ -1,5 +1,7 @@
 """Inputs shared by the checksum tests, and the outside library that judges them."""
 
+import contextlib
+import fcntl
 import random
 import shutil
 import subprocess
@@ -43,6 +45,16 @@ def run(*command, stdin=""):
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+@contextlib.contextmanager
+def build_folder(name):
+    """It is kept, so that all workers and later runs share one build."""
+    folder = ROOT / "build/tests" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
 
 
 def oracle_digests(data, chunk_size):

@@ -10,8 +10,8 @@ from buffers.cuda_on_cpu.build import extension_module, load
 
 
 @pytest.fixture(scope="module")
-def module(tmp_path_factory):
-    return load(extension_module(tmp_path_factory.mktemp("cuda_on_cpu")))
+def module():
+    return load(extension_module())
 
 
 @pytest.mark.parametrize("chunk_size", [1 << 16, 1 << 62])

@@ -40,8 +40,8 @@ class Emulator:
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    return Emulator(extension_module(tmp_path_factory.mktemp("cuda_on_cpu")))
+def built():
+    return Emulator(extension_module())
 
 
 @pytest.fixture

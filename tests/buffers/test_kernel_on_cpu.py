@@ -12,7 +12,7 @@ def test_kernel_matches_the_oracle_and_stays_inside_its_buffers(tmp_path, monkey
         f"{chunk_size} {' '.join(f'{at} {size}' for at, size in ranges)}\n"
         for chunk_size, ranges in launches
     )
-    output = run(sanitized_program(tmp_path), tmp_path / "data", stdin=stdin)
+    output = run(sanitized_program(), tmp_path / "data", stdin=stdin)
 
     buffers = [(chunk_size, *span) for chunk_size, ranges in launches for span in ranges]
     for line, (chunk_size, at, size) in zip(output.splitlines(), buffers, strict=True):

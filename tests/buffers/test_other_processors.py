@@ -4,24 +4,19 @@ import functools
 
 import pytest
 
-from buffers.cases import DATA, ROOT, cpu_cases, oracle, require, run
+from buffers.cases import DATA, ROOT, build_folder, cpu_cases, oracle, require, run
 
 
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    @functools.cache
-    def build_for(arch):
-        compiler = f"{arch}-linux-gnu-g++"
-        require("cmake", compiler, f"qemu-{arch}")
-        folder = tmp_path_factory.mktemp(arch)
-        options = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": arch, "CXX_COMPILER": compiler}
-        defines = [f"-DCMAKE_{name}={value}" for name, value in options.items()]
+@functools.cache
+def build(arch):
+    compiler = f"{arch}-linux-gnu-g++"
+    require("cmake", compiler, f"qemu-{arch}")
+    options = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": arch, "CXX_COMPILER": compiler}
+    defines = [f"-DCMAKE_{name}={value}" for name, value in options.items()]
+    with build_folder(arch) as folder:
         run("cmake", "-S", ROOT / "tests/buffers/native", "-B", folder, *defines)
         run("cmake", "--build", folder, "--parallel", "2")
-        (folder / "data").write_bytes(DATA)
-        return folder
-
-    return build_for
+    return folder / "run_variants"
 
 
 @pytest.mark.parametrize(
@@ -34,10 +29,11 @@ def build(tmp_path_factory):
         ("x86_64", "Haswell", ["sse4.2", "portable"]),  # AVX2 without VPCLMULQDQ
     ],
 )
-def test_processor_gets_its_variants_and_they_match_the_oracle(build, arch, cpu, variants):
-    folder, cases = build(arch), cpu_cases()
+def test_processor_gets_its_variants_and_they_match_the_oracle(tmp_path, arch, cpu, variants):
+    program, cases = build(arch), cpu_cases()
+    (tmp_path / "data").write_bytes(DATA)
     stdin = "\n".join(" ".join(map(str, case)) for case in cases)
-    output = run(f"qemu-{arch}", "-cpu", cpu, folder / "run_variants", folder / "data", stdin=stdin)
+    output = run(f"qemu-{arch}", "-cpu", cpu, program, tmp_path / "data", stdin=stdin)
 
     default, *lines = output.splitlines()
     results = {name: list(map(int, values)) for name, *values in map(str.split, lines)}

@@ -80,7 +80,7 @@ def test_a_scatter_and_an_all_to_all_move_and_are_verified(rank, setting):
 
 
 def test_a_plan_holds_only_the_moves_of_its_own_rank():
-    ranks, sizes = 16_000, [8] * 16_000
+    ranks, sizes = 16_000, (8,) * 16_000
     plans = [
         plan_broadcast(ranks, 0, 8),
         plan_gather(5, 0, sizes),

@@ -18,15 +18,18 @@ Bytes: TypeAlias = NDArray[np.uint8]  # one-dimensional and contiguous
 class HostBuffer:
     """Parts that are read end to end, so that a pickle's large arrays need no copy."""
 
-    __slots__ = ("_starts", "parts", "size")
+    __slots__ = ("_starts", "parts")
 
     def __init__(self, *parts: Bytes) -> None:
         self.parts = parts
-        self.size = sum(map(len, parts))
         self._starts: list[int] | None = None
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
     def part(self, start: int, stop: int) -> HostBuffer:
-        if start == 0 and stop >= self.size:
+        if start == 0 and len(self.parts) == 1 and stop >= len(self.parts[0]):
             return self
         starts = self._starts = self._starts or [0, *itertools.accumulate(map(len, self.parts))]
         first, end = bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)
@@ -34,11 +37,11 @@ class HostBuffer:
         return HostBuffer(*(part[max(start - at, 0) : stop - at] for part, at in within))
 
     def copy_from(self, source: HostBuffer) -> None:
-        for part, values in zip(self.parts, source.parts, strict=True):
-            part[:] = values
+        (part,), (values,) = self.parts, source.parts  # as arrays give
+        part[:] = values
 
     def tobytes(self) -> bytes:
-        return b"".join(self.parts)  # type: ignore[arg-type]
+        return b"".join(map(np.ndarray.tobytes, self.parts))
 
     def fill(self, data: bytes) -> None:
         at = 0

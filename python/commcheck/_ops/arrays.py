@@ -1,5 +1,8 @@
 """The collectives on arrays, in host memory or on a GPU."""
 
+# Otherwise each call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +33,12 @@ def broadcast(call: Call, root: int, array: Array) -> Buffer | None:
 def gather(call: Call, root: int | None, array: Array, ragged: bool) -> list[Any]:
     """Every rank's array on `root`, or with no root on all. Other ranks get an empty list."""
     me, results = call.comm.group_rank, []
-    shapes = _agree_on_rows(call, root, array) if ragged else [array.shape] * call.comm.size
+    if ragged:
+        shapes = _agree_on_rows(call, root, array)
+        sizes = tuple(math.prod(shape) * array.itemsize for shape in shapes)
+    else:
+        shapes = [array.shape] * call.comm.size
+        sizes = (math.prod(array.shape) * array.itemsize,) * call.comm.size
 
     def allocate() -> Buffers:
         source, slots = array.read(), {}
@@ -46,8 +54,7 @@ def gather(call: Call, root: int | None, array: Array, ragged: bool) -> list[Any
             return call.step("allocate", payload, source)
         return call.agree(root, array.dtype, array.shape, payload, source, array.device_type)
 
-    plan = plan_gather(me, root, [math.prod(shape) * array.itemsize for shape in shapes])
-    transfer(call, plan, allocate, meet, array.gpu)
+    transfer(call, plan_gather(me, root, sizes), allocate, meet, array.gpu)
     return results
 
 

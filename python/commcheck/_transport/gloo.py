@@ -3,6 +3,8 @@
 A stray plain collective cannot meet a tagged message, as it would meet a broadcast.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any

@@ -3,6 +3,8 @@
 A message is a list of byte buffers. A short one rides in the record; any other is announced there.
 """
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,7 +44,7 @@ def gather_messages(call: Call, root: int | None, message: Message) -> list[Mess
     if announced := {rank: note for rank, note in enumerate(notes) if note[:1] == _ANNOUNCED}:
 
         def plan(sizes: dict[int, int]) -> Plan:
-            return plan_gather(me, root, [sizes.get(rank, 0) for rank in range(len(notes))])
+            return plan_gather(me, root, tuple(sizes.get(rank, 0) for rank in range(len(notes))))
 
         moved = _deliver(call, plan, announced, message, receiving)
     if not receiving:

@@ -3,6 +3,7 @@
 A rank lists only the moves that it takes part in, so its plan never grows faster than the group.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -34,25 +35,24 @@ class Plan(NamedTuple):
     root: int | None
     width: int  # the most moves that one rank can have
     longest: int  # the bytes of the largest move of any rank
-
-    @property
-    def sliced(self) -> bool:
-        """Whether a sender has other bytes for each receiver."""
-        return self.collective in ("scatter", "all_to_all")
+    sliced: bool = False  # whether a sender has other bytes for each receiver
 
     def chunk_size(self, move: Move) -> int:
         """The bytes that one digest covers: a power of two."""
         chunks = max(1, min(_MOST_CHUNKS_EACH, _MOST_CHUNKS // self.width))
-        return max(_SMALLEST_CHUNK, 1 << ((move.size - 1) // chunks).bit_length())
+        return max(_SMALLEST_CHUNK, 1 << ((len(move.slice) - 1) // chunks).bit_length())
 
 
+# Programs repeat their calls, and a small call takes little longer than building its plan.
+@functools.lru_cache(maxsize=64)
 def plan_broadcast(ranks: int, root: int, size: int) -> Plan:
     if not size or ranks == 1:
         return Plan((), "broadcast", root, 1, 0)
     return Plan((Move(root, range(ranks), range(size)),), "broadcast", root, 1, size)
 
 
-def plan_gather(me: int, root: int | None, sizes: Sequence[int]) -> Plan:
+@functools.lru_cache(maxsize=8)
+def plan_gather(me: int, root: int | None, sizes: tuple[int, ...]) -> Plan:
     """Each rank's `sizes` bytes go to `root`, or with no root to all."""
     ranks = len(sizes)
     if root is None:
@@ -67,13 +67,13 @@ def plan_scatter(me: int, root: int, sizes: Sequence[int]) -> Plan:
     """The root's bytes are cut into `sizes`, one slice for each rank."""
     moves = [move for move in _slices(root, sizes) if me == root or me in move.receivers]
     longest = max([0, *sizes[:root], *sizes[root + 1 :]])
-    return Plan(moves, "scatter", root, len(sizes), longest)
+    return Plan(moves, "scatter", root, len(sizes), longest, sliced=True)
 
 
 def plan_all_to_all(me: int, sent: Sequence[int], received: Sequence[int], longest: int) -> Plan:
     """Each rank cuts its bytes into `sent`. All must agree on `longest`, a bound on every slice."""
     incoming = [Move(s, _only(me), range(n)) for s, n in enumerate(received) if n and s != me]
-    return Plan(_slices(me, sent) + incoming, "all_to_all", None, len(sent), longest)
+    return Plan(_slices(me, sent) + incoming, "all_to_all", None, len(sent), longest, sliced=True)
 
 
 def _slices(sender: int, sizes: Sequence[int]) -> list[Move]:

@@ -9,7 +9,7 @@ from commcheck._base.errors import MismatchError
 from commcheck._base.text import message, name_ranks, table_of
 from commcheck._comm import EVERYBODY, Call, odd_ones_out
 from commcheck._ops.results import as_list, gather_parts
-from commcheck._protocol.mismatch import note_tie
+from commcheck._protocol.mismatch import differs_on, write_mismatch
 
 _MOST_ROWS = 20
 
@@ -24,8 +24,8 @@ def collect_in_turn(call: Call, part: Any, size: int, short: bool) -> list[Any] 
     if len(set(sizes)) > 1:
         facts = {rank: f"size={size}" for rank, size in zip(comm.ranks, sizes, strict=True)}
         odd = odd_ones_out(facts, comm.ranks[0])
-        headline = f"{call.title}: the size differs on {name_ranks(odd)}"
-        call.fail(MismatchError(message(headline, table_of(facts) + note_tie(facts)), odd))
+        text = write_mismatch(call.title, differs_on(odd, "size"), table_of(facts), facts)
+        call.fail(MismatchError(text, odd))
     if not (any(shorts) and sum(counts) <= size):
         shares = _shares(size, comm.size)
         if not all(low <= count <= shares[0] for low, count in zip(shares, counts, strict=True)):
@@ -62,4 +62,4 @@ def wrong_counts(title: str, counts: Mapping[int, int], size: int) -> MismatchEr
 
 def _shares(total: int, ranks: int) -> list[int]:
     """How many each rank gets when `total` samples are dealt in turn, without padding."""
-    return [len(range(place, total, ranks)) for place in range(ranks)]
+    return [len(range(group_rank, total, ranks)) for group_rank in range(ranks)]

@@ -77,7 +77,7 @@ def unpack(blocks: Iterable[Block]) -> dict[int, Any]:
 
 
 def bytes_of(storage: Any, start: int, end: int) -> Any:
-    """A uint8 tensor over a stretch of an untyped storage."""
+    """A uint8 tensor over a span of an untyped storage."""
     torch = sys.modules["torch"]
     empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
     return empty.set_(storage, start, (end - start,), (1,))

@@ -7,7 +7,7 @@ import numpy as np
 from commcheck._base.text import name_ranks, ranks_by_value, table_of
 from commcheck._comm import odd_ones_out
 from commcheck._ops.sampling.shard import Indices, Shard
-from commcheck._protocol.mismatch import note_tie
+from commcheck._protocol.mismatch import differs_on, note_tie
 
 _MOST_ROWS, _MOST_RUNS = 20, 12
 
@@ -84,7 +84,7 @@ def _size(shards: Mapping[int, Shard]) -> int | None:
     if len(ranks_by_value(sizes)) > 1:
         odd = odd_ones_out(sizes)
         lines = table_of({rank: f"{size} samples" for rank, size in sizes.items()})
-        problem = f"the size of the data set differs on {name_ranks(odd)}"
+        problem = differs_on(odd, "size of the data set")
         raise ShardingError(problem, [*lines, *note_tie(sizes), *_HOW_TO_SHARD], odd)
     return next(iter(sizes.values()), None)
 
