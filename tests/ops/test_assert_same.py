@@ -321,13 +321,13 @@ def test_large_containers_are_searched_in_little_memory(rank):
     numbers = list(range(150_000))
     numbers[134_567] += rank
     tracemalloc.start()
-    with pytest.raises(cc.MismatchError, match=r"\[134567\]\n +rank 0 +134567\n +rank 1 +134568$"):
+    with pytest.raises(cc.MismatchError, match=r"\[134567\]\n +rank 0 +134567\n +rank 1 +134568\n"):
         cc.assert_same(numbers)
     assert tracemalloc.get_traced_memory()[1] < 2 << 20
     tracemalloc.stop()
     for value, text in [
         (list(range(5000 + rank)), r"\[5000\]\n +rank 0 +missing"),
-        (dict.fromkeys(range(5000), 0) | {77: rank}, r"\[77\]\n +rank 0 +0\n +rank 1 +1$"),
+        (dict.fromkeys(range(5000), 0) | {77: rank}, r"\[77\]\n +rank 0 +0\n +rank 1 +1\n"),
         (set(range(5000 + rank)), r"\[5000\]\n +rank 0 +missing"),
     ]:
         with pytest.raises(cc.MismatchError, match=text):

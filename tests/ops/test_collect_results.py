@@ -1,7 +1,6 @@
 import itertools
 import random
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from torch.utils.data import (
 )
 
 import commcheck as cc
+from commcheck._base import hooks
 from commcheck._ops.sampling import ShardingError, order_of, shard_of
 
 
@@ -180,12 +180,15 @@ def test_any_indices_give_the_right_order_or_an_error(dealt):
 
 
 @pytest.mark.ranks(2)
-def test_a_generator_may_take_its_time_and_make_checked_calls(rank):
+def test_a_generator_runs_before_the_call_and_may_make_checked_calls(rank):
     def evaluate():
-        time.sleep(2.1)
         yield cc.safe_broadcast_object(7) + rank
+        begun.append("the generator's end")
 
-    assert cc.collect_results(evaluate(), [rank], timeout=2) == (None if rank else [7, 8])
+    begun = []
+    hooks.before_call.append(lambda name, _: begun.append(name))  # as a call's time-out starts
+    assert cc.collect_results(evaluate(), [rank]) == (None if rank else [7, 8])
+    assert begun == ["safe_broadcast_object", "the generator's end", "collect_results"]
 
 
 def whole_or_missing(loader, size, rank):

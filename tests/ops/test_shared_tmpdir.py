@@ -3,7 +3,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -13,7 +12,9 @@ import torch.distributed as dist
 
 import commcheck as cc
 import netns
+from commcheck._base import hooks
 from commcheck._ops.directories import file_systems
+from waiting import wait_for
 
 
 @pytest.mark.ranks(3, hosts=2)
@@ -25,8 +26,11 @@ def test_it_is_shared_and_removed_once_all_have_left(rank, tmp_path):
         cc.safe_barrier()
         (path / str(rank)).symlink_to(tmp_path / str(rank))
         cc.safe_barrier()
+        waiting = tmp_path / "0" / "waits to leave"
+        if rank == 0:
+            hooks.while_waiting.append(waiting.touch)
         if rank == 2:
-            time.sleep(0.3)
+            wait_for(waiting.exists)
             assert sorted(os.listdir(path)) == ["0", "1", "2"]
     assert not path.exists()
 
@@ -39,6 +43,9 @@ def test_it_is_shared_and_removed_once_all_have_left(rank, tmp_path):
 
 @pytest.mark.ranks(3)
 def test_an_exception_stays_itself_and_reaches_the_others(rank, tmp_path):
+    waiting = tmp_path / "rank 0 waits"
+    if rank == 0:
+        hooks.while_waiting.append(waiting.touch)
     for error in [KeyError("lost"), SystemExit("lost")]:
         # Rank 0 learns of it on leaving, and rank 2 at its next call.
         with (
@@ -51,7 +58,8 @@ def test_an_exception_stays_itself_and_reaches_the_others(rank, tmp_path):
                 try:
                     cc.safe_barrier()
                 finally:
-                    time.sleep(0.2)
+                    waiting.unlink(missing_ok=True)
+                    wait_for(waiting.exists)
                     (path / "still here").touch()
         if rank == 1:
             assert caught.value is error and error.__context__ is None

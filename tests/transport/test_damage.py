@@ -1,7 +1,5 @@
 """Damage to records in the store and in shared memory, and to chunks on their way."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -16,12 +14,14 @@ from commcheck import (
     safe_broadcast_str,
     safe_gather,
 )
+from commcheck._base import hooks
 from commcheck._store.client import Connection
 from commcheck._transport.shared_memory import SharedMemoryTransport
 from commcheck.testing._launch import launch
 from commcheck.testing._transports import damaged_transports
 from settings import ROUTES, on
 from verdicts import attempt, one_verdict
+from waiting import wait_for
 
 CHUNK = 64 << 10
 
@@ -83,15 +83,18 @@ def test_a_verdict_in_the_store():
         assert type(error) is CorruptionError and error.group_usable
 
 
-def test_one_bad_read_of_a_verdict_is_tried_again_and_two_reach_the_others_later():
+def test_one_bad_read_of_a_verdict_is_tried_again_and_two_reach_the_others_later(tmp_path):
     def body(rank):
         safe_barrier()
         outcomes = []
         for times in (1, 2):
+            # Rank 1 comes first, so that it reads the verdict instead of writing it.
+            waiting = tmp_path / f"waiting {times}"
             if rank == 1:
                 damage_reads("/verdict", times)
+                hooks.while_waiting.append(waiting.touch)
             else:
-                time.sleep(0.5)  # so that rank 1 reads the verdict instead of writing it
+                wait_for(waiting.exists)
             outcomes.append(attempt(safe_barrier).error)
         assert [type(error) for error in outcomes] == [
             type(None),
@@ -106,9 +109,8 @@ def test_one_bad_read_of_a_verdict_is_tried_again_and_two_reach_the_others_later
 def flip_in_segment(needle):
     """Waits for `needle` to show up in shared memory, and changes it."""
     (segment,) = strikes.segments()
-    while (position := bytes(segment).find(needle)) < 0:
-        time.sleep(0.01)
-    segment[position] ^= 1
+    wait_for(lambda: needle in bytes(segment))
+    segment[bytes(segment).find(needle)] ^= 1
 
 
 @pytest.mark.parametrize("hosts", [1, 2])

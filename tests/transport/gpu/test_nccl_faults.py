@@ -2,7 +2,6 @@ import logging
 import os
 import signal
 import threading
-import time
 from logging.handlers import BufferingHandler
 from unittest import mock
 
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from commcheck import CorruptionError, MissingRankError, RankError, safe_all_gather, safe_broadcast
+from commcheck._transport.gpu.nccl import NcclTransport
 from settings import CPU_OVER_NCCL, NCCL_PAIR, on, with_stand_ins
 from transport.gpu.helpers import SPAN, shorten_spans
 from transport.gpu.stand_in import nccl
@@ -91,6 +91,15 @@ def test_a_launch_that_blocks_is_abandoned_and_launches_no_more(rank, setting):
     shorten_spans()
     mine, backend, released = warmed_up(rank, setting), nccl.backend_of(), threading.Event()
     launched = len(backend.launches)
+    move, ended = NcclTransport._move, threading.Event()
+
+    def move_and_tell(transport):
+        try:
+            return move(transport)
+        finally:
+            ended.set()
+
+    NcclTransport._move = move_and_tell
     if rank == 0:
         backend.before_launch = released.wait
     with pytest.raises(MissingRankError) as caught:
@@ -100,7 +109,7 @@ def test_a_launch_that_blocks_is_abandoned_and_launches_no_more(rank, setting):
     )
     assert "GPU 1 (the GPU, not Python, is stuck in an NCCL broadcast)" in str(caught.value)
     released.set()
-    time.sleep(0.2)
+    assert ended.wait(60)
     assert rank == 1 or len(backend.launches) <= launched + 1
 
 

@@ -5,7 +5,6 @@ import gc
 import signal
 import sys
 import threading
-import time
 import weakref
 from logging.handlers import BufferingHandler
 from unittest import mock
@@ -23,10 +22,12 @@ from commcheck import (
     safe_broadcast,
     safe_gather,
 )
+from commcheck._base import hooks
 from commcheck._base.log import logger
 from commcheck._torch import cuda
 from settings import CPU_OVER_NCCL, CUDA_OVER_GLOO, NCCL, NCCL_PAIR, Setting, on, with_stand_ins
 from transport.gpu.helpers import ALONE, SPAN, hang, keep_busy, shorten_spans
+from waiting import wait_for
 
 EITHER_BACKEND = (NCCL_PAIR, *with_stand_ins(NCCL, CUDA_OVER_GLOO))
 PAIR = with_stand_ins(NCCL_PAIR)
@@ -104,7 +105,7 @@ def test_ctrl_c_ends_the_wait_for_a_hung_gpu(rank, setting):
             safe_broadcast(mine)
         return
     hang(setting)
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    hooks.while_waiting.append(lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         safe_broadcast(mine)
     assert not torch.cuda.current_stream().query()
@@ -209,7 +210,4 @@ def test_no_array_waits_for_the_garbage_collector(rank, setting):
         with contextlib.suppress(RankError):
             held += map(weakref.ref, safe_all_gather(mine))
         del mine
-        give_up = time.monotonic() + 10
-        while any(reference() is not None for reference in held):
-            assert time.monotonic() < give_up, rows
-            time.sleep(0.001)
+        wait_for(lambda held=held: all(reference() is None for reference in held))
