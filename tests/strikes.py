@@ -23,6 +23,7 @@ KILL, STOP = signal.SIGKILL, signal.SIGSTOP
 # Timings for tests in which no live rank stays silent. The long ones then cost nothing.
 UNHURRIED = {
     "call_interval": 0.02,
+    "least_round": 0.05,
     "neighbour_interval": 0.05,
     **dict.fromkeys(["answer", "store_request", "store_post", "forward_to_first_rank"], 20),
     "report": 25,

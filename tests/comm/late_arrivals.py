@@ -11,7 +11,6 @@ import strikes
 from commcheck import safe_barrier
 from commcheck._base import hooks
 from commcheck.testing._launch import launch
-from strikes import UNHURRIED
 from verdicts import attempt
 from waiting import Flags
 
@@ -44,17 +43,18 @@ def play(seed, rank, flags):
     return late, error and (type(error).__name__, error.ranks, str(error))
 
 
-def run(seeds, hosts):
+def run(seeds, hosts, timings=None):
     """By seed, the errors of all calls, of split ones, and of those that blame a punctual rank."""
 
     def body(rank):
         safe_barrier()
         return [play(seed, rank, Flags(Path(directory, str(seed)))) for seed in seeds]
 
+    timings = {"call_interval": 0.02, **(timings or {})}  # the deadline falls among the delays
     with tempfile.TemporaryDirectory() as directory:
         for seed in seeds:
             Path(directory, str(seed)).mkdir()
-        results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds), timings=UNHURRIED)
+        results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds), timings=timings)
     failed, split, innocent = {}, {}, {}
     for seed, outcomes in zip(seeds, zip(*results, strict=True), strict=True):
         late, errors = outcomes[0][0], {error for _, error in outcomes}

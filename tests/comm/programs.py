@@ -1,7 +1,7 @@
 """Whole programs, for what only a real launcher or a real interpreter exit can show.
 
-python programs.py NAME             one rank
-python programs.py NAME DIRECTORY   two ranks, forked so that torch is imported once
+python programs.py NAME              one rank of a program
+python programs.py --pairs NAME...   two ranks of each, forked so that torch is imported once
 """
 
 import ctypes
@@ -116,23 +116,36 @@ def healthy(rank):
     assert commcheck.safe_broadcast(torch.full((9000,), rank)).sum() == 0
 
 
-def fork_pair(directory):
-    """Returns in each rank, which then ends as any script does. Rank 0 hosts the store."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="2")
-    children = []
-    for rank in range(2):
-        if not (child := os.fork()):
-            os.environ.update(RANK=str(rank), COMMCHECK_HOST_ID=str(rank * ("APART" in os.environ)))
-            for descriptor, name in ((1, "out"), (2, "err")):
-                os.dup2(os.open(directory / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT), descriptor)
-            if rank and "SHIFT_CLOCKS" in os.environ:
-                shift_clocks()
-            return
-        children.append(child)
-    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
+def fork_pairs(names):
+    """Returns the name in each rank, which then ends as any script does. Rank 0 hosts the store."""
+    directory = flags().directory
+    for name in names:
+        (directory / name).mkdir()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="2")
+        children = []
+        for rank in range(2):
+            if not (child := os.fork()):
+                become_rank(name, rank, directory / name)
+                return name
+            children.append(child)
+        for rank, child in enumerate(children):
+            (directory / name / f"{rank}.status").write_text(str(exit_status(child)))
     os._exit(0)
+
+
+def become_rank(name, rank, directory):
+    host_id = "" if name == "uncaught" else str(rank)
+    os.environ.update(RANK=str(rank), COMMCHECK_HOST_ID=host_id, FLAGS=str(directory))
+    for descriptor, kind in ((1, "out"), (2, "err")):
+        os.dup2(os.open(directory / f"{rank}.{kind}", os.O_WRONLY | os.O_CREAT), descriptor)
+    if (name, rank) == ("healthy", 1):
+        shift_clocks()
+
+
+def exit_status(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def shift_clocks():
@@ -140,11 +153,10 @@ def shift_clocks():
     assert ctypes.CDLL(None).unshare(0x80) == 0  # CLONE_NEWTIME
     Path("/proc/self/timens_offsets").write_text("monotonic 90000 0\nboottime 70000 0\n")
     if child := os.fork():
-        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        os._exit(exit_status(child))
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        fork_pair(Path(sys.argv[2]))
+    program = fork_pairs(sys.argv[2:]) if sys.argv[1] == "--pairs" else sys.argv[1]
     dist.init_process_group("gloo")
-    globals()[sys.argv[1]](dist.get_rank())
+    globals()[program](dist.get_rank())

@@ -81,7 +81,7 @@ def test_in_a_transfer(hosts, victim, sign):
         if rank == victim:
             strikes.in_transfer(lambda: strikes.strike(sign))
         strikes.time_out_when(lambda: is_stopped(process))
-        return attempt(collective, np.zeros(12 << 20, np.uint8))
+        return attempt(collective, np.zeros(6 << 20, np.uint8))
 
     results = launch(body, 4, hosts=hosts, may_die=[victim], timings=UNHURRIED)
     assert WORDS[sign] in one_verdict(results, MissingRankError, [victim])
@@ -153,7 +153,7 @@ def test_on_one_host_the_rank_that_hosts_the_store_is_named_without_it(sign, fla
         else:
             strikes.in_transfer(lambda: flags.set(rank))
         strikes.time_out_when(lambda: is_stopped(process))
-        outcome = attempt(safe_broadcast, np.zeros(12 << 20, np.uint8))
+        outcome = attempt(safe_broadcast, np.zeros(6 << 20, np.uint8))
         strikes.set_timings(store_request=0.1)  # for the exit
         return outcome
 
@@ -196,7 +196,7 @@ def test_a_rank_at_the_deadline_never_splits_the_group(hosts, first_call):
         dist.barrier()
         return [error and (type(error), error.ranks, str(error)) for error in outcomes]
 
-    first, *others = launch(body, 3, hosts=hosts, timings=UNHURRIED)
+    first, *others = launch(body, 3, hosts=hosts, timings=UNHURRIED | {"least_round": 0.5})
     assert others == [first, first]
     assert all(outcome[0] is MissingRankError and outcome[1] for outcome in filter(None, first))
 
