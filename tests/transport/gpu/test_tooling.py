@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from commcheck.testing import run_ranks
@@ -41,11 +42,13 @@ def test_the_benchmark_prints_a_ratio_for_each_call(capsys):
 
 def test_the_gpu_tests_need_no_outside_checksum_library():
     """GPU images rarely have one, and an error in collection would stop every test."""
-    program = """
-import runpy, sys, pytest
-sys.modules["crc32c"] = None
-runpy.run_path("bench/checksum_cuda.py")
-sys.exit(pytest.main(["--collect-only", *sys.argv[1:]]))
-"""
-    files = ["tests/transport/gpu", *map(str, ROOT.glob("tests/buffers/test_gpu*.py"))]
-    subprocess.run([sys.executable, "-c", program, *files], cwd=ROOT, check=True, timeout=120)
+
+    def collect(rank):  # a rank has imported torch already
+        os.chdir(ROOT)
+        assert "buffers.cases" not in sys.modules
+        sys.modules["crc32c"] = None
+        runpy.run_path("bench/checksum_cuda.py")
+        files = ["tests/transport/gpu", *map(str, ROOT.glob("tests/buffers/test_gpu*.py"))]
+        return int(pytest.main(["--collect-only", "-qq", *files]))
+
+    assert run_ranks(collect, 1, timeout=120) == [0]
