@@ -66,7 +66,8 @@ def while_waiting(action, condition=lambda: True):
     def hook():
         comm = own_call().comm
         if (comm.hosts or comm.rounds.number) and condition():
-            hooks.while_waiting.remove(hook)
+            # A removal would make the running loop skip the next hook.
+            hooks.while_waiting[hooks.while_waiting.index(hook)] = lambda: None
             action()
 
     hooks.while_waiting.append(hook)

@@ -15,6 +15,7 @@ from verdicts import attempt
 from waiting import Flags
 
 SIZE = 8
+_SPREAD = 0.03  # the others give up this long after all of them wait, amid the late arrivals
 
 
 def play(seed, rank, flags):
@@ -22,13 +23,15 @@ def play(seed, rank, flags):
     dice = random.Random(seed)
     late = sorted(dice.sample(range(SIZE), dice.choice([1, 1, 2, 4, 7])))
     first_call, after_error = dice.random() < 0.5, dice.random() < 0.5
-    delays = [dice.uniform(0, 0.03) for _ in range(SIZE)]
+    delays = [dice.uniform(0, 2 * _SPREAD) for _ in range(SIZE)]
     group = dist.new_group()
     if not first_call:
         safe_barrier(group=group)
     punctual = [each for each in range(SIZE) if each not in late]
     if rank in punctual:
-        strikes.time_out_together(flags, punctual)
+        strikes.flag_when_waiting(flags)
+        strikes.while_waiting(lambda: time.sleep(_SPREAD), lambda: flags.are_set(punctual))
+        strikes.time_out_when(lambda: flags.are_set(punctual))
     elif after_error:
         dist.barrier()
     else:
@@ -50,7 +53,7 @@ def run(seeds, hosts, timings=None):
         safe_barrier()
         return [play(seed, rank, Flags(Path(directory, str(seed)))) for seed in seeds]
 
-    timings = {"call_interval": 0.02, **(timings or {})}  # the deadline falls among the delays
+    timings = {"call_interval": 0.02, **(timings or {})}
     with tempfile.TemporaryDirectory() as directory:
         for seed in seeds:
             Path(directory, str(seed)).mkdir()
