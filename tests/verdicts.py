@@ -21,13 +21,12 @@ def attempt(call, *arguments, **options):
     return Outcome(None, time.monotonic() - start)
 
 
-def one_verdict(results, kind, ranks, within=None):
+def one_verdict(results, kind, ranks):
     """Checks that every rank that returned an outcome raised the same error; gives its text."""
     outcomes = [r for r in results if r is not None and not isinstance(r, Lost)]
     assert outcomes
-    for error, seconds in outcomes:
+    for error, _ in outcomes:
         assert type(error) is kind, error
         assert error.ranks == tuple(ranks), error
         assert str(error) == str(outcomes[0].error)
-        assert within is None or seconds < within, error
     return str(outcomes[0].error)
