@@ -10,7 +10,7 @@ test-launchers: install $(LAUNCHERS)/.tools
 	dpkg --status $(SLURM) iproute2 nftables >/dev/null 2>&1 || { apt-get update -qq && \
 	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 	  $(SLURM) iproute2 nftables; }
-	$(LAUNCHERS)/bin/python -m pytest tests/guard/test_launchers.py tests/guard/slow_launchers.py $(ARGS)
+	$(LAUNCHERS)/bin/python -m pytest tests/guard/starting/*_launchers.py $(ARGS)
 
 $(LAUNCHERS)/.tools: SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 $(LAUNCHERS)/.tools: make/launchers.mk | install

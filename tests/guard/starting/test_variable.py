@@ -30,7 +30,7 @@ thread = threading.Thread(target=importlib.import_module, args=["torch.distribut
 thread.start()
 thread.join()
 import torch, torch.distributed as dist
-from commcheck._guard import interception
+is_guarded = "commcheck._guard.intercept.install" in sys.modules
 from commcheck._guard.model.modes import modes
 
 class Threads(torch.utils.data.Dataset):
@@ -48,7 +48,7 @@ if __name__ == "__main__":
         for method in ("fork", "spawn")
     ]
     in_workers = [int(batch) for loader in loaders for batch in loader]
-    print(json.dumps([interception._started, modes.strict, modes.data, idle, in_workers]))
+    print(json.dumps([is_guarded, modes.strict, modes.data, idle, in_workers]))
 """
 
 COMMAND = """
@@ -145,7 +145,7 @@ for _ in range(2):
     site.addpackage(sys.argv[1], "commcheck-guard.pth", set())
 print("ran")
 """
-    done = python(tmp_path, "-S", "-c", program, Path(__file__).parents[2] / "python", guard="1")
+    done = python(tmp_path, "-S", "-c", program, Path(__file__).parents[3] / "python", guard="1")
     assert (done.returncode, done.stdout) == (0, "ran\n")
     (message,) = done.stderr.splitlines()
     assert "runs unguarded" in message and "_commcheck_startup" in message

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import commcheck
 from commcheck.testing._launch import launch
-from guard.unknown_backend import group_on_unknown_backend
+from guard.helpers import group_on_unknown_backend, start_guard
 from settings import NCCL_PAIR, on
 from transport.gpu.helpers import keep_busy
 
@@ -49,10 +49,10 @@ def test_an_unknown_backend_is_checked():
 
 
 def test_a_rank_that_is_absent_from_a_call_whose_end_is_unseen(monkeypatch, capsys):
-    monkeypatch.setenv("COMMCHECK_TIMEOUT", "1")
+    monkeypatch.setenv("COMMCHECK_TIMEOUT", "0.5")
 
     def run(rank):
-        commcheck.guard()
+        start_guard()
         dist.barrier(group := group_on_unknown_backend())
         time.sleep(60 * rank)
         dist.all_reduce(torch.ones(1), group=group)

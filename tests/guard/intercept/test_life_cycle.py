@@ -13,6 +13,7 @@ import torch.distributed as dist
 import commcheck
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
+from guard.helpers import hurry, linger, set_timings
 from waiting import wait_for
 
 
@@ -40,10 +41,12 @@ def test_it_lets_go_of_each_group_and_guards_the_next(store, tmp_path):
 
 def test_a_rank_without_a_guard_is_no_fault(capsys):
     def run(rank):
+        hurry()
+        set_timings(unguarded_ranks=0.1)
         if rank == 0:
             commcheck.guard()
         for _ in range(3):
-            time.sleep(0.3 * rank)
+            time.sleep(0.2 * rank)  # so that it is asked about the call
             dist.all_reduce(one := torch.ones(1))
             assert one == 2
 
@@ -51,20 +54,21 @@ def test_a_rank_without_a_guard_is_no_fault(capsys):
     assert "commcheck guard" not in capsys.readouterr().err
 
 
-def test_a_receive_that_nobody_waits_for_has_no_deadline(monkeypatch):
-    monkeypatch.setenv("COMMCHECK_TIMEOUT", "0.5")
-
+def test_a_receive_that_nobody_waits_for_has_no_deadline(job):
     def run(rank):
-        commcheck.guard()
         if rank == 0:
             work = dist.irecv(value := torch.zeros(1), 1)
-            time.sleep(1.5)
+            linger()
+            job.mark("lingered")
+            job.await_marks("sent")
             work.wait()
             return value.item()
-        time.sleep(1.0)
-        return dist.send(torch.ones(1), 0)
+        job.await_marks("lingered")
+        work = dist.isend(torch.ones(1), 0)
+        job.mark("sent")
+        return work.wait()
 
-    assert launch(run, 2)[0] == 1
+    assert job.run(run, limit=0.3)[0] == 1
 
 
 def test_unknown_operators_are_named(capsys):
@@ -87,8 +91,7 @@ def test_strict_mode_does_not_hold_calls_while_the_store_s_host_is_leaving():
         if rank == 0:
             return None
         guard = install._guard
-        while guard.exchange.spans_hosts():
-            time.sleep(0.01)
+        wait_for(lambda: not guard.exchange.spans_hosts())
         guard.exchange.agreed = lambda entry, seconds=0: seconds and pytest.fail("it was held")
         dist.all_reduce(total := torch.ones(1), group=pair)
         return total.item()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import commcheck
 from commcheck.testing._launch import launch
-from guard import frameworks, healthy
+from guard.intercept import frameworks, healthy
 
 # Each adds to the last.
 MODES = [None, {}, {"data": True}, {"strict": True}]

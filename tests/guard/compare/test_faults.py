@@ -20,7 +20,7 @@ import netns
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
-from guard.helpers import start_and_meet
+from guard.helpers import caught, start_guard
 from waiting import has_ended, wait_for
 
 FLEETING = [
@@ -28,14 +28,6 @@ FLEETING = [
     for name, fault in FAULTS.items()
     if not fault.lasting and fault.needs != "warning" and "any_source" not in name
 ]
-
-
-def caught(program, *args):
-    try:
-        program(*args)
-    except commcheck.CommCheckError as error:
-        return error
-    return None
 
 
 @pytest.mark.parametrize("hosts", [1, SIZE])
@@ -64,7 +56,7 @@ def run_unmodified(program, capsys, mode=None, **options):
     """The log of a job whose ranks let errors pass. Ranks may be ended by force."""
 
     def run(rank):
-        commcheck.guard(**mode or {})
+        start_guard(**mode or {})
         dist.barrier()
         try:
             program(rank)
@@ -103,10 +95,10 @@ def test_default_mode(name, hosts, store, capsys):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_stuck_rank_is_shown_with_its_stack(strict, monkeypatch):
-    monkeypatch.setenv("COMMCHECK_TIMEOUT", "1")
+    monkeypatch.setenv("COMMCHECK_TIMEOUT", "0.5")
 
     def run(rank):
-        commcheck.guard(strict=strict)
+        start_guard(strict=strict)
         dist.barrier(async_op=True).wait()
         return caught(FAULTS["stuck_rank"].program, rank)
 
@@ -134,7 +126,7 @@ def test_nan_is_a_warning_on_its_first_rank_only(capsys):
 
 def test_a_layout_that_all_ranks_share():
     def run(rank):
-        commcheck.guard()
+        start_guard()
         return caught(dist.all_reduce, torch.ones(4, 2)[:, 0])
 
     for error in launch(run, 2):
@@ -143,21 +135,21 @@ def test_a_layout_that_all_ranks_share():
 
 
 @pytest.mark.parametrize("late", [0, 1])
-def test_a_checked_call_against_a_plain_one(late):
+def test_a_checked_call_against_a_plain_one(late, job):
     def run(rank):
-        commcheck.guard()
         assert commcheck.safe_broadcast_str("in step") == "in step"
-        time.sleep(0.2 * (rank == late))
+        if rank == late:
+            job.await_log(r"still waiting: \w*barrier|barrier .* waited")
         return caught(dist.barrier if rank else commcheck.safe_barrier)
 
-    for error in launch(run, 2):
+    for error in job.run(run, warn_after=0.1):
         assert isinstance(error, commcheck.MismatchError)
         assert "safe_barrier()" in str(error)
 
 
 def test_a_fault_that_another_thread_has_caught_is_over():
     def run(rank):
-        commcheck.guard(strict=True)
+        start_guard(strict=True)
         group = dist.new_group()
         call = dist.barrier if rank else functools.partial(dist.all_reduce, torch.ones(1))
         with ThreadPoolExecutor() as pool:
@@ -199,7 +191,7 @@ def test_a_bit_that_flips_on_the_wire(call, tmp_path, capsys):
                 time.sleep(0.05)
 
         def run(rank):
-            commcheck.guard(strict=call != "async all_gather", data=True)
+            start_guard(strict=call != "async all_gather", data=True)
             (tmp_path / str(rank)).write_bytes(pickle.dumps(caught(program, rank)))
 
         net.flip_bit(sender, receiver)
@@ -228,24 +220,22 @@ def test_groups_of_the_same_ranks_in_crossed_order(capsys):
     assert re.search(r"warning: new_group .*rank 1 may have swapped", log), log
 
 
-def test_a_known_fault_replaces_the_backend_s_lost_connection():
+def test_a_known_fault_replaces_the_backend_s_lost_connection(job):
     def run(rank):
-        commcheck.guard(strict=True, data=True)
-        dist.barrier()
         if rank == 1:
-            time.sleep(0.3)  # the others have launched the call
+            job.await_marks(0, 2)
         values = torch.ones(2, 2)[:, 0] if rank == 1 else torch.ones(2)
         try:
             work = dist.all_reduce(values, async_op=True)
-            while not work.is_completed():
-                time.sleep(0.01)
+            job.mark(rank)
+            wait_for(work.is_completed)
             work.wait()
         except commcheck.MismatchError as error:
             if rank == 1:
                 os._exit(1)
             return error.ranks
 
-    first, _, last = launch(run, SIZE, may_die=[1])
+    first, _, last = job.run(run, SIZE, strict=True, data=True, may_die=[1])
     assert first == last == (1,)
 
 
@@ -254,7 +244,7 @@ def test_a_call_that_raised_another_group_s_fault_is_over(first_to_leave, tmp_pa
     posted, raised = tmp_path / "posted", tmp_path / "raised"
 
     def run(rank):
-        start_and_meet()  # or Gloo would see the mismatch first
+        start_guard()
         dist.all_gather_object(pids := [None, None], os.getpid())
         other, pair = psutil.Process(pids[1 - rank]), dist.new_group()
         if rank == 1:
@@ -279,7 +269,7 @@ def test_a_call_that_raised_another_group_s_fault_is_over(first_to_leave, tmp_pa
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_each_rank_creates_only_its_own_group(hosts, capsys):
     def run(rank):
-        commcheck.guard()
+        start_guard()
         dist.barrier()
         with contextlib.suppress(RuntimeError):
             dist.barrier(dist.new_group([0, 1] if rank < 2 else [2, 3]))
@@ -289,10 +279,10 @@ def test_each_rank_creates_only_its_own_group(hosts, capsys):
 
 
 def test_an_unfinished_call_is_not_given_as_finished(monkeypatch):
-    monkeypatch.setenv("COMMCHECK_TIMEOUT", "1")
+    monkeypatch.setenv("COMMCHECK_TIMEOUT", "0.5")
 
     def run(rank):
-        commcheck.guard()
+        start_guard()
         dist.barrier()
         if rank == 1:
             dist.irecv(torch.ones(1), 0)

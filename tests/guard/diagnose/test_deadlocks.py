@@ -15,9 +15,10 @@ import torch.distributed as dist
 import commcheck
 from commcheck.testing._launch import launch
 from guard.faults import FAULTS, SIZE
+from guard.helpers import set_timings, start_guard, total
 
-# Long enough for the guard to search twice.
-PAUSE = 2.5
+# Long enough for a hurried guard to search several times.
+PAUSE = 0.7
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,9 @@ def test_every_stuck_rank_raises_the_same_error(name, strict, hosts, stuck, culp
     def run(rank):
         from tqdm import tqdm
 
-        commcheck.guard(strict=strict)
+        start_guard(strict=strict)
+        if stuck > 2:  # Two make a deadlock, and the third must have joined it by then.
+            set_timings(deadlock_after=1.5)
         # None of these is a way out: an idle pool, a finished callback and tqdm's thread.
         (pool := ThreadPoolExecutor()).submit(int).result()
         dist.barrier(async_op=True).get_future().then(bool).wait()
@@ -51,7 +54,7 @@ def test_every_stuck_rank_raises_the_same_error(name, strict, hosts, stuck, culp
 
 def test_a_rank_that_skips_new_group(capsys):
     def run(rank):
-        commcheck.guard()
+        start_guard()
         if rank != 1:
             dist.new_group()
         with pytest.raises(commcheck.MissingRankError):
@@ -59,6 +62,25 @@ def test_a_rank_that_skips_new_group(capsys):
 
     launch(run, SIZE, may_die=[0, 2], group_timeout=1800)
     assert re.search(r"deadlock: rank 1 and .*\n.*new_group", capsys.readouterr().err)
+
+
+def test_a_cycle_that_an_idle_thread_could_open_is_a_likely_deadlock(job):
+    def run(rank):
+        groups = dist.new_group(), dist.new_group()
+
+        def open_the_cycle():
+            job.await_log("likely deadlock")
+            total(groups[1 - rank])
+
+        (helper := threading.Thread(target=open_the_cycle)).start()
+        result = total(groups[rank])
+        helper.join()
+        return result
+
+    assert job.run(run) == [2, 2]
+    (warning,) = job.complaints
+    assert "warning: likely deadlock: ranks 0-1 wait for each other" in warning
+    assert re.search(r"(?s)rank 0 .*of group 1.*rank 1 .*of group 2.*not certain", job.log)
 
 
 def a_thread_will_send(rank):
@@ -151,7 +173,8 @@ def test_a_wait_that_will_end(program, strict, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(rank):
-        commcheck.guard(strict=strict)
+        start_guard(strict=strict)
+        set_timings(likely_deadlock_after=60)
         dist.barrier()
         program(rank)
         dist.barrier()

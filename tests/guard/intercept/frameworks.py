@@ -3,7 +3,7 @@
 import torch
 from torch.utils.data import DataLoader
 
-from guard.healthy import network, weights
+from guard.intercept.healthy import network, weights
 
 
 def batches():

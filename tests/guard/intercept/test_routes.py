@@ -1,7 +1,6 @@
 """A call that repeats is not planned again, so any change in it must be noticed."""
 
 import gc
-import time
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import commcheck
 from commcheck._guard.model.sites import is_users
 from commcheck._native.guard import Signer
 from commcheck.testing._launch import launch
-from guard.helpers import start_and_meet
+from guard.helpers import start_guard
 
 
 def all_reduce(tensor=None, **options):
@@ -48,7 +47,7 @@ def all_to_all(splits=(2, 2)):
 )
 def test_a_change_in_a_repeated_call(call, change, cause):
     def run(rank):
-        start_and_meet()
+        start_guard()
         with pytest.raises(commcheck.MismatchError, match=rf"\(call 4\): .* on the {cause}"):
             for step in range(5):
                 call(**change() if (rank, step) == (1, 3) else {})
@@ -56,23 +55,24 @@ def test_a_change_in_a_repeated_call(call, change, cause):
     launch(run, 2)
 
 
-def test_a_known_call_raises_a_fault_of_another_group():
+def test_a_known_call_raises_a_fault_of_another_group(job):
     def run(rank):
-        start_and_meet()
         pair = dist.new_group([0, 1])
         with pytest.raises(commcheck.MismatchError, match="of group 1, ranks 0-1"):
             for step in range(10**6):
                 all_reduce()
                 if step == 2:
-                    time.sleep(0.2 * rank)
+                    if rank == 1:
+                        job.await_marks("launched")
                     dist.all_reduce(torch.ones(1 + rank), group=pair, async_op=True)
+                    job.mark("launched")
 
-    launch(run, 2)
+    job.run(run)
 
 
 def test_a_mode_that_is_turned_on_later_holds_for_known_calls(capsys):
     def run(rank):
-        start_and_meet()
+        start_guard()
         for value in (1.0, 1.0, torch.nan):
             if value != 1.0:
                 commcheck.guard(data=True)
@@ -84,7 +84,7 @@ def test_a_mode_that_is_turned_on_later_holds_for_known_calls(capsys):
 
 def test_a_group_that_takes_the_address_of_a_freed_one(capsys):
     def run(rank):
-        start_and_meet()
+        start_guard()
         sums = []
         for other in [1, 2] * 5:
             pair = dist.new_group([0, other])

@@ -16,14 +16,13 @@ import torch.distributed as dist
 
 from commcheck._guard.diagnose import monitor
 from commcheck.testing._launch import launch
-from guard.helpers import start_and_meet
-from guard.unknown_backend import group_on_unknown_backend
+from guard.helpers import group_on_unknown_backend, linger, set_timings, signal_store, start_guard
 from waiting import has_ended, wait_for
 
 
 def guarded_group(ranks=None):
     """A group whose calls' ends are unseen, and the queue of what the guard logs."""
-    start_and_meet()
+    start_guard()
     logging.getLogger("commcheck").addHandler(QueueHandler(log := queue.SimpleQueue()))
     group = group_on_unknown_backend(ranks)
     dist.barrier()
@@ -45,10 +44,6 @@ def outlive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         wait_for(lambda: has_ended(process))
-
-
-def signal_store(number):
-    os.kill(int(os.environ["COMMCHECK_TEST_STORE_PID"]), number)
 
 
 def report_an_unanswered_call(group, log):
@@ -73,7 +68,7 @@ def test_a_killed_rank_is_named_at_once(monkeypatch, capsys, store):
 
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys, tmp_path, hosts):
-    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):
         group, log = guarded_group()
@@ -86,7 +81,7 @@ def test_a_frozen_rank_is_named_by_one_that_was_late_itself(monkeypatch, capsys,
             work.wait()
             os.kill(os.getpid(), signal.SIGSTOP)
         work.wait()
-        time.sleep(0.2)  # The guard starts to watch call 1, if the hosts have not agreed on it.
+        time.sleep(0.05)  # The guard may start to watch call 1, if the hosts have not agreed on it.
         report_an_unanswered_call(group, log)
 
     launch(run, 2, hosts=hosts, may_die=[1], abandon=[0])
@@ -118,7 +113,7 @@ def test_a_late_rank_is_named_again_when_it_freezes(monkeypatch, capsys, tmp_pat
     ids=["late", "frozen", "killed"],
 )
 def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fate, words):
-    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):
         group, log = guarded_group()
@@ -137,7 +132,7 @@ def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fa
             if texts:
                 (tmp_path / "warned").touch()
             time.sleep(0.05)
-        time.sleep(2)
+        linger()
         print(*texts, *logged(log, words), sep="\n", flush=True)
         # A rank that left earlier would be missed by the others.
         (tmp_path / f"done{rank}").touch()
@@ -162,7 +157,7 @@ def test_a_lost_store_is_reported_once(monkeypatch, fate):
         for group in first, second:
             dist.all_reduce(torch.ones(1), group=group)
         await_warning(log, "cannot reach the job's store")
-        time.sleep(2)
+        linger()
         dist.barrier()
         assert not logged(log, "commcheck")
         dist.barrier()
@@ -190,17 +185,19 @@ def test_without_the_store_an_ended_rank_may_have_finished(monkeypatch):
 
 
 def test_ranks_that_are_done_do_not_take_the_waiting_ranks_turn(monkeypatch, tmp_path):
-    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
+    monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):
         monitor._SMALL_GROUP = 0
         _, log = guarded_group()
         if rank == 0:
-            time.sleep(0.3)
+            for other in 1, 2, 3:
+                wait_for((tmp_path / f"sent{other}").exists)
         if rank == 4:
             wait_for((tmp_path / "missed").exists)
         parts = [torch.ones(1) for _ in range(5)] if rank == 0 else None
         work = dist.gather(torch.ones(1), parts, 0, async_op=True)
+        (tmp_path / f"sent{rank}").touch()
         if rank == 0:
             assert "for rank 4" in await_warning(log, "still waiting: gather")
             (tmp_path / "missed").touch()
@@ -214,9 +211,9 @@ def test_a_newcomer_does_not_take_the_turn_of_a_rank_that_has_waited_long(monkey
     def run(rank):
         monitor._SMALL_GROUP = 0
         if rank == 0:
-            os.environ["COMMCHECK_WARN_AFTER"] = "2"
+            os.environ["COMMCHECK_WARN_AFTER"] = "0.6"
         else:  # It asks at every tick, as a newcomer nearly does, and never finds the call late.
-            monitor._LONGEST_PAUSE = 0
+            set_timings(longest_pause=0)
         group, log = guarded_group()
         if rank == 2:
             wait_for((tmp_path / "missed").exists)
@@ -234,6 +231,9 @@ def test_each_stall_among_calls_made_ahead_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
     log = tmp_path / "log"
 
+    def await_report(number):
+        wait_for(lambda: f"still waiting: recv (call {number} " in log.read_text())
+
     def run(rank):
         guarded_group()
         logging.getLogger("commcheck").addHandler(logging.FileHandler(log))
@@ -242,8 +242,7 @@ def test_each_stall_among_calls_made_ahead_is_named(monkeypatch, tmp_path):
                 work.wait()
             return
         for number in 1, 2:
-            while f"still waiting: recv (call {number} " not in log.read_text():
-                time.sleep(0.01)
+            await_report(number)
             dist.send(torch.ones(1), 0)
 
     launch(run, 2)
@@ -302,7 +301,7 @@ def test_ranks_that_finish_after_the_stores_host_are_not_called_killed():
             dist.all_reduce(torch.ones(1), group=group)
         if rank == 2:
             outlive(pids[1])
-            time.sleep(3)
+            linger()
         assert not logged(log, "killed")
 
     launch(run, 3, hosts=3, store="rank0")

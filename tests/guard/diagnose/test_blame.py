@@ -1,0 +1,175 @@
+"""Only the end of a chain of waits is blamed, and the report reaches the log that is read."""
+
+import logging
+import os
+import random
+import re
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commcheck
+from guard.helpers import caught, set_timings, total
+from waiting import wait_for
+
+# Each waits for the last rank of its group.
+WAITS = {
+    "collective": total,
+    "message": lambda group: dist.recv(torch.ones(1), 2, group),
+    "checked call": lambda group: commcheck.safe_barrier(group=group),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_chain_of_waits_is_followed_across_groups(job, wait):
+    def read_shard(back):
+        job.await_log(r"still waiting: all_reduce \(call 1 of group 1.*\n")
+        if wait == "message":
+            dist.send(torch.ones(1), 1, back)
+        else:
+            WAITS[wait](back)
+
+    def run(rank):
+        front, back = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 2:
+            return read_shard(back)
+        if rank == 1:
+            WAITS[wait](back)
+        else:
+            job.await_log("waited .* for rank 2")
+        return total(front)
+
+    assert job.run(run, 3, hosts=3, warn_after=0.4) == [2, 2, None]
+    assert re.search(
+        r"(?s)of group 1, ranks 0-1\) waited [\d.]+ s for rank 2\n.*read_shard"
+        r".*rank 1 .*waiting in [^\n]*for rank 2",
+        job.log,
+    )
+
+
+@pytest.mark.parametrize(("size", "is_tie"), [(2, True), (3, False), (4, True)])
+def test_a_tie_is_called_one(job, size, is_tie):
+    errors = job.run(lambda rank: caught(total, length=1 + rank % 2), size, strict=True)
+    assert [("It is a tie" in str(error)) for error in errors] == [is_tie] * size
+
+
+def test_a_message_that_is_polled_in_vain(job):
+    def run(rank):
+        work = (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank)
+        wait_for(lambda: work.is_completed() or "is polled" in job.log)
+        work.wait()
+
+    job.run(run, warn_after=0.3)
+    assert re.search(r"(?s)is polled by rank \d.*made it at test_blame.py.*until wait\(\)", job.log)
+
+
+def test_a_report_shows_in_the_log_of_rank_0_although_only_that_rank_logs(job):
+    def run(rank):
+        own = job.directory / f"rank-{rank}"
+        os.dup2(os.open(own, os.O_WRONLY | os.O_CREAT), 2)
+        logging.basicConfig(level=logging.CRITICAL if rank else logging.INFO, force=True)
+        if rank == 0:
+            wait_for(lambda: "still waiting" in own.read_text())
+        total()
+        return own.read_text()
+
+    for log in job.run(run, warn_after=0.2):
+        assert re.search(r"(?s)still waiting: all_reduce .* for rank 0\n.*wait_for", log), log
+
+
+def test_sigterm_is_called_that_and_nobody_is_blamed(job):
+    def run(rank):
+        set_timings(sigterm_store=2)
+        job.meet("ready", range(2))
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+    assert [each.how for each in job.run(run, may_die=[0, 1])] == ["was killed by SIGTERM"] * 2
+    assert "terminated by SIGTERM" in job.log
+    assert "killed" not in job.log and not job.complaints
+
+
+def test_a_peer_of_a_terminated_rank_is_told_why(job):
+    def run(rank):
+        set_timings(sigterm_store=2)
+        job.meet("ready", range(2))
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+        return caught(total)
+
+    error = job.run(run, may_die=[1])[0]
+    assert error.ranks == (1,)
+    assert "terminated by SIGTERM" in str(error) and "out-of-memory" not in str(error)
+
+
+def test_cancelling_a_stalled_job_shows_where_each_rank_was(job):
+    def write_checkpoint():
+        job.await_log("still waiting")
+        for rank in 1, 0, 2:
+            os.kill(job.pid(rank), signal.SIGTERM)
+        time.sleep(60)
+
+    def run(rank):
+        set_timings(sigterm_stall=0.1, sigterm_store=1.5, sigterm_head_start=0.6)
+        write_checkpoint() if rank == 2 else total()
+
+    job.run(run, 3, warn_after=0.3, may_die=range(3))
+    _, report = job.log.split("ranks 0-2 terminated by SIGTERM after waiting", 1)
+    assert re.match(r" [\d.]+ s for rank 2\n", report)
+    assert re.search(r"(?s)rank 2 .*write_checkpoint.*was waiting in all_reduce", report)
+
+
+def test_a_programs_own_handler_of_sigterm_is_left_alone(job):
+    def run(rank):
+        signal.signal(signal.SIGTERM, lambda *_: job.mark(rank))
+        os.kill(os.getpid(), signal.SIGTERM)
+        job.await_marks(rank)
+        return total()
+
+    assert job.run(run) == [2, 2]
+    assert "SIGTERM" not in job.log
+
+
+def test_seeded_late_arrivals_among_eight_ranks(job):
+    """COMMCHECK_TEST_ARRIVALS sets the number of trials."""
+    trials, limit = int(os.environ.get("COMMCHECK_TEST_ARRIVALS", 3)), 0.5
+
+    def late_ranks(trial):
+        chance = random.Random(trial)
+        return set(chance.sample(range(8), chance.randint(1, 3)))
+
+    def run(rank):
+        outcomes = []
+        for trial in range(trials):
+            job.meet(f"ready-{trial}", range(8))
+            group = dist.new_group(timeout=timedelta(seconds=60))
+            job.meet(f"connected-{trial}", range(8))
+            if rank in late_ranks(trial):
+                outcomes.append(None)
+                continue
+            time.sleep(random.Random(f"{trial} {rank}").uniform(0, limit / 10))
+            began, arrived, error = time.monotonic(), float("inf"), None
+            try:
+                work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+                arrived = time.monotonic()
+                work.wait()
+            except commcheck.MissingRankError as raised:
+                error = raised
+            outcomes.append((began, arrived, error))
+        job.meet("done", range(8))
+        return outcomes
+
+    timeout = 60 + 5 * trials
+    results = job.run(run, 8, hosts=2, limit=limit, warn_after=1000, timeout=timeout)
+    for trial in range(trials):
+        came = {rank: each[trial] for rank, each in enumerate(results) if each[trial]}
+        (blamed,) = {error.ranks for _, _, error in came.values()}
+        # A busy machine can make any rank late.
+        deadline = min(began for began, _, _ in came.values()) + limit
+        punctual = {rank for rank, (_, arrived, _) in came.items() if arrived < deadline}
+        assert late_ranks(trial) <= set(blamed) and not punctual & set(blamed), trial

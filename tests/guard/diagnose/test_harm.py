@@ -1,0 +1,151 @@
+"""A job is never worse off for being guarded: what a fault does to a rank and its exit status."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commcheck
+from commcheck.testing import RanksFailed
+from guard.helpers import caught, group_on_unknown_backend, linger, signal_store, total
+from waiting import wait_for
+
+
+@pytest.mark.parametrize("backend", ["gloo", "unknown"])
+def test_a_rank_that_runs_its_own_code_is_never_ended(job, backend):
+    """Rank 0 lingers before it hears of the fault, and again after."""
+
+    def run(rank):
+        group = group_on_unknown_backend() if backend == "unknown" else None
+        if rank == 1:
+            job.await_marks("launched")
+            caught(total, group, length=2)
+            job.await_marks("saved")
+            os._exit(0)
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        job.mark("launched")
+        job.await_log("MismatchError")
+        linger()
+        error = caught(total, group)
+        linger()
+        job.mark("saved")
+        os._exit(0 if isinstance(error, commcheck.MismatchError) else 2)  # Gloo would wait
+
+    results = job.run(run, may_die=[0, 1])
+    assert results[0].how == "exited with status 0"
+    assert "ends rank" not in job.log
+
+
+def test_survivors_go_on_in_their_own_group_and_exit_with_0(job):
+    def run(rank):
+        survivors = dist.new_group([0, 1])
+        job.meet("connected", range(3))
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        error = caught(total)
+        linger()
+        return error.ranks, total(survivors)
+
+    assert job.run(run, 3, may_die=[2])[:2] == [((2,), 2)] * 2
+
+
+def test_a_rank_that_cannot_be_woken_is_ended_and_told_so(job):
+    def run(rank):
+        if rank == 0:
+            return dist.new_group([0, 1])
+        job.await_log("still waiting: new_group")
+        caught(dist.new_group, [1])
+        job.await_log("ends rank 0 with status 1")
+
+    assert job.run(run, warn_after=0.1, may_die=[0, 1])[0].how == "exited with status 1"
+    assert "MismatchError: new_group" in job.log
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_caught_error_leaves_the_exit_status_alone(job, strict):
+    errors = job.run(lambda rank: caught(total, length=1 + rank), strict=strict)
+    assert [type(error) for error in errors] == [commcheck.MismatchError] * 2
+    assert "status" not in job.log
+
+
+def test_a_wrong_value_that_may_have_been_used_fails_the_rank_that_caught_the_error(job):
+    def run(rank):
+        pair = dist.new_group()
+        job.meet("connected", range(2))
+        if rank == 0:  # Hosts compare through the store, so the call ends before they can.
+            signal_store(signal.SIGSTOP)
+        job.meet("frozen", range(2))
+        dist.all_reduce(torch.ones(1, dtype=[torch.int32, torch.float32][rank]), group=pair)
+        job.meet("used", range(2))
+        signal_store(signal.SIGCONT)
+        assert isinstance(wait_for(lambda: caught(total, pair)), commcheck.MismatchError)
+        job.meet("caught", range(2))
+
+    with pytest.raises(RanksFailed, match="returned, then exited with status 1"):
+        job.run(run, hosts=2)
+    assert "because a wrong value may have been used" in job.log
+
+
+def test_a_listener_thread_outlives_its_peer(job):
+    def run(rank):
+        control = dist.new_group()
+        job.meet("connected", range(2))
+        if rank == 1:
+            return total()
+        errors = []
+        listener = threading.Thread(
+            target=lambda: errors.append(caught(dist.recv, torch.ones(1), 1, control))
+        )
+        listener.start()
+        total()
+        listener.join()
+        linger()
+        return errors
+
+    (error,), _ = job.run(run)
+    assert isinstance(error, RuntimeError)
+    assert "status" not in job.log
+
+
+def test_a_rank_that_leaves_without_a_word_after_its_last_call_is_no_fault(job):
+    def run(rank):
+        if rank == 2:
+            job.await_marks("sent")
+            linger()
+        parts = list(torch.zeros(3, 1)) if rank == 0 else None
+        dist.gather(torch.tensor([rank + 1.0]), parts)
+        if rank == 1:
+            job.mark("sent")
+            os._exit(0)
+        return parts and [int(part) for part in parts]
+
+    assert job.run(run, 3, may_die=[1])[0] == [1, 2, 3]
+    assert not job.complaints
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_calls_that_the_backend_refuses_on_all_ranks(job, strict):
+    def run(rank):
+        one = torch.ones(2)
+        errors = [caught(dist.all_gather, [torch.ones(3), torch.ones(3)], one)]
+        job.meet("refused", range(2))
+        errors += [caught(dist.all_gather, [one] * (3 + rank), one)]
+        errors += [caught(dist.all_reduce, one.to(torch.uint32))]
+        return [isinstance(e, commcheck.CommCheckError) or e is None for e in errors], total()
+
+    assert job.run(run, strict=strict) == [([False] * 3, 2)] * 2
+    assert not job.complaints
+
+
+def test_nan_is_one_warning_for_a_place_even_in_strict_mode(job):
+    def run(rank):
+        for _ in range(3):
+            dist.all_reduce(torch.tensor([1.0, torch.nan if rank else 1.0]))
+            total()
+
+    job.run(run, strict=True, data=True)
+    (warning,) = job.complaints
+    assert "warning: rank 1 feeds NaN into all_reduce at test_harm.py" in warning
