@@ -165,9 +165,8 @@ def test_a_call_that_one_rank_s_backend_refuses(capsys):
         dist.all_gather([torch.zeros(2 + (rank == 1)) for _ in range(SIZE)], torch.ones(2))
 
     log = run_unmodified(gather, capsys, {"strict": True})
-    assert re.search(
-        r"(?s)RankError: all_gather \(call 2\) failed on rank 1\n.*invalid tensor size", log
-    ), log
+    assert re.search(r"RuntimeError: .*invalid tensor size", log), log
+    assert re.search(r"MissingRankError: all_gather \(call 2\) waited .* for rank 1", log), log
 
 
 @pytest.mark.parametrize("call", ["broadcast", "send", "all_reduce", "async all_gather"])

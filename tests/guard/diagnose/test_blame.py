@@ -1,10 +1,12 @@
 """Only the end of a chain of waits is blamed, and the report reaches the log that is read."""
 
+import linecache
 import logging
 import os
 import random
 import re
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -16,10 +18,18 @@ import commcheck
 from guard.helpers import caught, set_timings, total
 from waiting import wait_for
 
+
+def total_on_a_thread(group):
+    (thread := threading.Thread(target=total, args=[group])).start()
+    thread.join()
+
+
 # Each waits for the last rank of its group.
 WAITS = {
     "collective": total,
     "message": lambda group: dist.recv(torch.ones(1), 2, group),
+    "future": lambda group: dist.barrier(group, async_op=True).get_future().wait(),
+    "thread": total_on_a_thread,
     "checked call": lambda group: commcheck.safe_barrier(group=group),
 }
 
@@ -49,6 +59,31 @@ def test_a_chain_of_waits_is_followed_across_groups(job, wait):
         r".*rank 1 .*waiting in [^\n]*for rank 2",
         job.log,
     )
+
+
+def test_a_rank_that_has_left_over_anothers_death_is_not_blamed(job):
+    def run(rank):
+        front, back = dist.new_group([0, 1]), dist.new_group([1, 2])
+        job.meet("connected", range(3))
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        blamed = caught(total, back if rank else front).ranks
+        if rank == 1:
+            dist.destroy_process_group()  # `front` keeps its connections open
+        job.meet("raised", range(2))
+        return blamed
+
+    assert job.run(run, 3, may_die=[2])[:2] == [(2,), (2,)]
+
+
+def test_a_tie_that_an_absent_rank_would_decide_names_both_sides(job):
+    def run(rank):
+        set_timings(stragglers=0.1)
+        blamed = caught(total, length=1 + rank).ranks if rank < 2 else None
+        job.meet("raised", range(3))
+        return blamed
+
+    assert job.run(run, 3) == [(0, 1), (0, 1), None]
 
 
 @pytest.mark.parametrize(("size", "is_tie"), [(2, True), (3, False), (4, True)])
@@ -173,3 +208,21 @@ def test_seeded_late_arrivals_among_eight_ranks(job):
         deadline = min(began for began, _, _ in came.values()) + limit
         punctual = {rank for rank, (_, arrived, _) in came.items() if arrived < deadline}
         assert late_ranks(trial) <= set(blamed) and not punctual & set(blamed), trial
+
+
+def test_a_call_on_autograds_own_thread_is_located_at_the_backward_pass(job):
+    """autograd hands deeply nested passes to another thread, as it does those of a GPU."""
+
+    @torch.enable_grad()
+    def nest(depth, length):
+        leaf = torch.ones(length, requires_grad=True)
+        leaf.register_hook((lambda _: nest(depth - 1, length)) if depth else dist.all_reduce)
+        leaf.sum().backward()
+
+    def run(rank):
+        with pytest.raises((commcheck.MismatchError, SystemError)):  # torch loses it on the way
+            nest(61, 1 + rank)
+
+    job.run(run, strict=True)
+    line = re.search(r"rank 0  all_reduce.* at test_blame.py:(\d+)", job.log)[1]
+    assert linecache.getline(__file__, int(line)).strip() == "leaf.sum().backward()"

@@ -80,10 +80,10 @@ def test_where_a_calls_end_is_unseen_the_timeout_is_left_to_the_backend(job):
             dist.all_reduce(torch.ones(1).as_subclass(ClaimsGpu), group=group, async_op=True)
         job.await_log(r"(?s)about to time out: all_reduce .* for rank 1\n.*Last collectives")
         linger()
+        assert "Error" not in job.log  # until rank 1 leaves without the call
         return total()
 
     assert job.run(run) == [2, 2]
-    assert "Error" not in job.log
 
 
 def test_time_in_which_the_job_is_suspended_does_not_count(job):

@@ -1,5 +1,6 @@
 """A job is never worse off for being guarded: what a fault does to a rank and its exit status."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -107,7 +108,7 @@ def test_a_listener_thread_outlives_its_peer(job):
 
     (error,), _ = job.run(run)
     assert isinstance(error, RuntimeError)
-    assert "status" not in job.log
+    assert not job.complaints
 
 
 def test_a_rank_that_leaves_without_a_word_after_its_last_call_is_no_fault(job):
@@ -131,7 +132,6 @@ def test_calls_that_the_backend_refuses_on_all_ranks(job, strict):
     def run(rank):
         one = torch.ones(2)
         errors = [caught(dist.all_gather, [torch.ones(3), torch.ones(3)], one)]
-        job.meet("refused", range(2))
         errors += [caught(dist.all_gather, [one] * (3 + rank), one)]
         errors += [caught(dist.all_reduce, one.to(torch.uint32))]
         return [isinstance(e, commcheck.CommCheckError) or e is None for e in errors], total()
@@ -149,3 +149,97 @@ def test_nan_is_one_warning_for_a_place_even_in_strict_mode(job):
     job.run(run, strict=True, data=True)
     (warning,) = job.complaints
     assert "warning: rank 1 feeds NaN into all_reduce at test_harm.py" in warning
+
+
+def test_a_blocked_rank_is_not_ended_while_another_thread_saves(job):
+    def save():
+        job.await_log("MismatchError")
+        linger()
+        linger()
+        job.mark("saved")
+
+    def run(rank):
+        if rank == 0:
+            threading.Thread(target=save).start()
+            return dist.new_group([0, 1])
+        job.await_log("still waiting: new_group")
+        caught(dist.new_group, [1])
+        job.await_log("ends rank 0 with status 1")
+
+    job.run(run, warn_after=0.1, may_die=[0, 1])
+    assert job.has_happened("saved")
+
+
+def test_a_program_that_joins_every_thread_finds_none_of_the_guards(job):
+    def run(rank):
+        total()
+        return threading.enumerate() == [threading.current_thread()], threading.active_count()
+
+    assert job.run(run, hosts=2) == [(True, 1)] * 2
+
+
+def test_calls_that_the_backend_refuses_on_one_rank_are_not_counted(job):
+    def run(rank):
+        two, three = torch.ones(2), torch.ones(3)
+        if rank == 0:
+            job.await_marks("launched")
+            for call, *arguments in [
+                (dist.all_gather, [two, two], three),
+                (dist.all_gather, [two, two], two.to_sparse()),
+                (dist.scatter, two, [three, three]),
+                (dist.all_to_all_single, two, torch.ones(4)[::2]),
+            ]:
+                with pytest.raises((RuntimeError, ValueError)) as refusal:
+                    call(*arguments)
+                assert not isinstance(refusal.value, commcheck.CommCheckError)
+        work = dist.all_reduce(two, async_op=True)
+        job.mark("launched")
+        work.wait()
+        return two.tolist()
+
+    assert job.run(run) == [[2, 2]] * 2
+    assert not job.complaints
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_call_that_strict_mode_holds_goes_before_a_signals_handler(job, raises):
+    def handle(*_):
+        job.mark("handling")
+        if raises:
+            raise KeyboardInterrupt
+        dist.barrier()
+
+    def run(rank):
+        signal.signal(signal.SIGUSR1, handle)
+        if rank == 1:
+            job.await_log("still waiting")
+            os.kill(job.pid(0), signal.SIGUSR1)
+            job.await_marks("handling")
+        values = torch.ones(1)
+        with contextlib.suppress(KeyboardInterrupt):
+            dist.all_reduce(values)
+        if raises or rank == 1:
+            dist.barrier()
+        return int(values)
+
+    assert job.run(run, strict=True, warn_after=0.1) == [2, 2]
+
+
+def test_receives_that_share_a_buffer_are_not_taken_for_damage(job):
+    def run(rank):
+        sink = torch.zeros(2)
+        works = [dist.irecv(sink, 0) if rank else dist.isend(sink + n, 1) for n in range(3)]
+        for work in works:
+            work.wait()
+        return [total() for _ in range(2)]
+
+    assert job.run(run, strict=True, data=True) == [[2, 2]] * 2
+    assert not job.complaints
+
+
+def test_a_broadcast_into_a_flat_buffer(job):
+    def run(rank):
+        dist.broadcast(values := torch.zeros(4) if rank else torch.eye(2), 0)
+        return values.flatten().tolist()
+
+    assert job.run(run, strict=True, data=True) == [[1, 0, 0, 1]] * 2

@@ -127,3 +127,14 @@ def test_the_first_use_of_another_device_does_not_clear_a_fault(job):
         assert str(second) == str(first)
 
     job.run(run)
+
+
+def test_data_mode_on_some_ranks_only(job):
+    def run(rank):
+        commcheck.guard(strict=True, data=rank == 0)
+        job.init()
+        return go_on()
+
+    assert job.run(run, init=False) == [[2] * 4] * 2
+    (notice,) = job.complaints
+    assert "no longer checks payloads: data mode is off on rank 1" in notice

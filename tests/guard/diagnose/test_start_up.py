@@ -1,6 +1,8 @@
 """The guards meet in `init_process_group`, say how many they are, and report a stall there."""
 
+import os
 import re
+import socket
 
 import pytest
 import torch
@@ -82,3 +84,16 @@ def test_a_second_init_on_the_same_address_after_a_pause(job):
 
     assert job.run(run, init=False, store="rank0") == [[2] * 3] * 2
     assert job.log.count("2 of 2 ranks are guarded") == 3 and not job.complaints
+
+
+def test_a_server_of_the_programs_own_at_the_masters_address_is_left_alone(job):
+    def run(rank):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(server.getsockname()[1]))
+            commcheck.guard()
+            server.settimeout(0.5)
+            with pytest.raises(TimeoutError):
+                server.accept()
+
+    job.run(run, init=False, warn_after=0.1)

@@ -117,3 +117,19 @@ def test_a_traced_call_leaves_a_record_that_can_be_sent():
         return "destroyed"
 
     assert launch(run, 2) == ["destroyed"] * 2
+
+
+def test_a_destroyed_default_group_frees_its_guard(tmp_path):
+    def run(rank):
+        from commcheck._guard.intercept import install
+
+        commcheck.guard()
+        journals = []
+        for life in range(2):
+            dist.init_process_group("gloo", f"file://{tmp_path}/{life}", rank=rank, world_size=2)
+            dist.all_reduce(torch.ones(1))
+            journals.append(weakref.ref(install._guard.journal))
+            dist.destroy_process_group()
+        wait_for(lambda: gc.collect() >= 0 and journals[0]() is None)
+
+    launch(run, 2, init=False, timeout=30)

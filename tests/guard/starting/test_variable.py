@@ -38,10 +38,10 @@ class Threads(torch.utils.data.Dataset):
         return 1
 
     def __getitem__(self, index):
-        return sum("commcheck" in each.name for each in threading.enumerate())
+        return sum("commcheck" in each.name for each in threading._active.values())
 
 if __name__ == "__main__":
-    idle = threading.active_count() == 1
+    idle = len(sys._current_frames()) == 1
     dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)
     loaders = [
         torch.utils.data.DataLoader(Threads(), num_workers=1, multiprocessing_context=method)
