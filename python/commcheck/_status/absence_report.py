@@ -42,7 +42,7 @@ def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
     here = stall.here
     absent = [rank for rank in stall.suspects if rank not in here]
     causes = absent if stall.holding_up is None else stall.holding_up
-    diagnosis = diagnose(stall.gone or causes, statuses, least_wait(stall.waited))
+    diagnosis = diagnose(stall.gone or causes, statuses, least_wait(stall.waited), stall.waited)
     if diagnosis.deadlock:
         return write_deadlock(diagnosis, statuses)
     stalled = [rank for rank, presence in here.items() if presence.moving]

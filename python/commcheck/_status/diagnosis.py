@@ -6,6 +6,7 @@ Every report of an absence or a deadlock, from a checked call or from the guard,
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Wait(NamedTuple):
     seconds: float
     certainty: Certainty
     root: int | None = None  # if given, the only one of `needs` that it is sure to need
+    failed: float = 0.0  # the seconds since the call has raised, if it has
 
     @property
     def call(self) -> tuple[str, str, int]:
@@ -100,16 +102,23 @@ def holding_up(
 
 
 def diagnose(
-    absent: Collection[int], statuses: Mapping[int, RankStatus], least_wait: float = 0.0
+    absent: Collection[int],
+    statuses: Mapping[int, RankStatus],
+    least_wait: float = 0.0,
+    waited: float = math.inf,
 ) -> Diagnosis:
     """Follows the ranks that are `absent` from a call to the ends of their chains of waits.
 
-    A rank that has waited for less than `least_wait` seconds is running, and so ends its chain.
+    A rank that has waited for less than `least_wait` seconds is running, and so ends its chain. So
+    does one whose call had failed before the ranks that ask, who have `waited`, came to theirs.
     """
     waits = {
         rank: wait
         for rank, status in statuses.items()
-        if not status.is_gone and (wait := status.wait) and wait.seconds >= least_wait
+        if not status.is_gone
+        and (wait := status.wait)
+        and wait.seconds >= least_wait
+        and wait.failed <= waited
     }
     blockers: dict[object, list[int]] = {}  # by the kind of wait, which thousands may share
     victims: dict[int, list[int]] = {}

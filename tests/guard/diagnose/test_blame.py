@@ -172,7 +172,7 @@ def test_a_programs_own_handler_of_sigterm_is_left_alone(job):
 
 def test_seeded_late_arrivals_among_eight_ranks(job):
     """COMMCHECK_TEST_ARRIVALS sets the number of trials."""
-    trials, limit = int(os.environ.get("COMMCHECK_TEST_ARRIVALS", 3)), 0.5
+    trials, limit = int(os.environ.get("COMMCHECK_TEST_ARRIVALS", 6)), 0.5
 
     def late_ranks(trial):
         chance = random.Random(trial)
@@ -201,6 +201,7 @@ def test_seeded_late_arrivals_among_eight_ranks(job):
 
     timeout = 60 + 5 * trials
     results = job.run(run, 8, hosts=2, limit=limit, warn_after=1000, timeout=timeout)
+    assert "deadlock" not in job.log
     for trial in range(trials):
         came = {rank: each[trial] for rank, each in enumerate(results) if each[trial]}
         (blamed,) = {error.ranks for _, _, error in came.values()}

@@ -28,6 +28,13 @@ def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
         return _groups(records)
     if kind is Kind.DIGESTS:
         return _payloads(where, records)
+    # A call that one rank's backend has refused will be refused on the others, and then replaced.
+    refused = {record["replaces"] for record in records.values()}
+    records = {
+        rank: each
+        for rank, each in records.items()
+        if each["launched"] or each["replaces"] or each["hashes"][1] not in refused
+    }
     return (
         _flaws(where, records)
         or _arguments(where, records)

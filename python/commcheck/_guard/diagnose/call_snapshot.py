@@ -97,7 +97,9 @@ class CallSnapshot:
         return polling.follow_waits(watcher, self.missing, self.statuses, self.waited, until, met)
 
     def diagnose(self) -> Diagnosis:
-        return diagnosis.diagnose(self.holding_up(), self.chain, least_wait(self.waited))
+        return diagnosis.diagnose(
+            self.holding_up(), self.chain, least_wait(self.waited), self.waited
+        )
 
     def report(self, absent: Collection[int], fate: str = "") -> Verdict:
         """`fate` replaces what was seen of them."""

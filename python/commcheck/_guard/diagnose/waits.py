@@ -90,14 +90,21 @@ class Waits:
         certainty = Certainty.BLOCKED
         if (waiting := self.current) and may_be_certain and self._is_certain(waiting.entry):
             certainty = Certainty.CERTAIN
-        if not (waiting := waiting or self.blocked() or _if_recent(self._failed)):
+        if not (waiting := waiting or self.blocked() or self._just_failed()):
             certainty, waiting = Certainty.POSSIBLE, self.polled() or self._launched()
         if waiting is None or not waiting.entry.number:
             return None
         entry, seconds = waiting.entry, clock.now() - waiting.since
         call = numbering, entry.sequence.name, entry.number
         root = _only_one_needed(entry, self._rank)
-        return Wait(*call, _needs(entry), title(entry), entry.site.text, seconds, certainty, root)
+        failed = clock.now() - waiting.last if waiting is self._failed else 0.0
+        return Wait(
+            *call, _needs(entry), title(entry), entry.site.text, seconds, certainty, root, failed
+        )
+
+    def _just_failed(self) -> Waiting | None:
+        failed, latest = _if_recent(self._failed), self._journal.latest(1)
+        return failed if failed and all(each.started < failed.last for each in latest) else None
 
     def _launched(self) -> Waiting | None:
         """A call whose end is unseen holds up the device, and so sooner or later the program."""

@@ -54,6 +54,7 @@ class CallSequence(native.Numbering):
         self.group: Callable[[], ProcessGroup | None] = lambda: None
         self.unchecked = ""  # why the guard has stood down
         self.loose_peers: set[int] = set()  # they may not record a message, so none is held
+        self.withdrawn = 0, 0  # the number and required hash of the last call that was refused
         self.bypassed = 0  # calls made on the backend object, which the guard cannot compare
 
     def timeout(self) -> float | None:
@@ -83,6 +84,7 @@ def _locate(entry: Entry) -> str:
 
 def record(entry: Entry) -> dict[str, Any]:
     fields, _, _, _, sent, received, flaw = entry.description
+    number, refused = entry.sequence.withdrawn
     return {
         "sequence": entry.sequence.name,
         "number": entry.number,
@@ -92,6 +94,7 @@ def record(entry: Entry) -> dict[str, Any]:
         "sent": None if sent is None else list(sent.items()),
         "received": None if received is None else list(received.items()),
         "flaw": flaw,
+        "replaces": refused if number == entry.number else None,
         "held": entry.held,
         "launched": entry.launched,
         "error": entry.error,
@@ -123,6 +126,7 @@ class Journal(native.EntryRing):
         entry.state, entry.settled = State.DONE, True
         if entry.sequence.count == entry.number:
             entry.sequence.count -= 1
+            entry.sequence.withdrawn = entry.number, entry.description.required_hash
 
     def account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
         """What a peer needs to judge a call; with no `name`, any call once this rank is gone."""
