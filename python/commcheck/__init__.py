@@ -6,15 +6,15 @@ collective takes `group`, `timeout` (seconds or a timedelta) and `tag` (a label 
 
 from typing import TYPE_CHECKING
 
-from commcheck._base.errors import (
+from commcheck._base import (
     CommCheckError,
     CorruptionError,
     MismatchError,
     MissingRankError,
     RankError,
     SharedDirError,
+    __version__,
 )
-from commcheck._base.version import __version__
 from commcheck._comm import watch
 
 # ruff: noqa: F405
@@ -52,9 +52,10 @@ else:
         """The calls need NumPy, and `commcheck doctor` must start even where that is broken."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from commcheck import _guard, _ops
+        from commcheck import _guard, _ops, _torch
 
-        globals().update({each: getattr(_ops, each) for each in _ops.__all__}, guard=_guard.guard)
+        calls = {each: getattr(_ops, each) for each in _ops.__all__ if each in __all__}
+        globals().update({each: _torch.untraced(calls[each]) for each in calls}, guard=_guard.guard)
         # The interpreter looks attributes up faster in a module that has no __getattr__.
         globals().pop("__getattr__", None)
         return globals()[name]

@@ -187,7 +187,7 @@ def test_a_gpu_tensor_lands_on_the_cpu_of_a_rank_without_one(size):
     tensor = torch.randn(size)
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
-        mock.patch("commcheck._transport.gpu.earlier_work.await_values"),
+        mock.patch("commcheck._transport.gpu.await_values"),
     ):
         message = [np.array(memoryview(part)) for part in dump(tensor)]
     with mock.patch.object(objects, "gpu_in_use", return_value=None) as asked:

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from commcheck._base.process import DEAD, Identity
 from commcheck._base.text import name_ranks
-from commcheck._comm import EVERYBODY, TOTAL, total
 from commcheck._protocol import verdict
-from commcheck._protocol.record import DAMAGED, Record, sign
+from commcheck._protocol.record import DAMAGED, EVERYBODY, TOTAL, Record, sign
+from commcheck._protocol.verdict import total
 from commcheck._status.absence_report import Stall, write_report
 from commcheck._status.diagnosis import RankStatus
 

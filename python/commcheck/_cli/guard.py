@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 from _commcheck_startup import variable
-from commcheck._guard.starting import guard
+from commcheck._guard import guard
 
 
 def main(argv: list[str], from_launcher: Sequence[str] = ()) -> int:

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from commcheck._base.process import boot_id
-from commcheck._base.settings import host_id
-from commcheck._base.text import clip
+from commcheck._base import boot_id, clip, host_id
 
 
 def host_name() -> str:

@@ -6,7 +6,7 @@ import re
 import sys
 
 import _commcheck_startup
-from commcheck._base.version import VERSION
+from commcheck._base import VERSION
 
 _SUBCOMMANDS = {
     "bench": "measure and verify collectives, and find a bad host",

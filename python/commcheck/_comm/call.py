@@ -10,15 +10,34 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, NoReturn
 
-from commcheck._base import clock, hooks, log, settings, stacks
-from commcheck._base.errors import CommCheckError, CorruptionError, RankError
-from commcheck._base.text import name_exception, name_ranks, name_seconds
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import (
+    CommCheckError,
+    CorruptionError,
+    Future,
+    RankError,
+    clock,
+    hooks,
+    log,
+    name_exception,
+    name_ranks,
+    name_seconds,
+    settings,
+    stacks,
+    timings,
+)
 from commcheck._comm.communicator import Communicator
 from commcheck._comm.registry import communicator_of, communicators
-from commcheck._protocol.record import MAX_PAYLOAD, NOBODY, as_tag, sign, sign_call
-from commcheck._protocol.verdict import DAMAGE, GO, Verdict, name_call
+from commcheck._protocol import (
+    DAMAGE,
+    GO,
+    MAX_PAYLOAD,
+    NOBODY,
+    Verdict,
+    as_tag,
+    name_call,
+    sign,
+    sign_call,
+)
 from commcheck._status import first_rank
 
 

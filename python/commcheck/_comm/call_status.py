@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from commcheck._base import clock, stacks
 from commcheck._comm.communicator import Communicator
-from commcheck._protocol.question import Answer, Question
-from commcheck._status import first_rank
-from commcheck._status.absence_report import Presence
-from commcheck._status.diagnosis import Certainty, Wait
+from commcheck._protocol import Answer, Question
+from commcheck._status import Certainty, Presence, Wait, first_rank
 
 _CHECKED = "checked"
 

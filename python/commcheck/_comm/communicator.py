@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from commcheck import _torch
-from commcheck._base.errors import CommCheckError, MissingRankError
-from commcheck._base.settings import Settings
-from commcheck._base.timings import timings
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.question import Answer, Question
-from commcheck._protocol.record import MAX_PAYLOAD
-from commcheck._protocol.verdict import Verdict
-from commcheck._rounds.bootstrap import Bootstrap, release
-from commcheck._rounds.failover import FailoverStore, Reservation
-from commcheck._rounds.group_store import GroupStore
-from commcheck._rounds.interface import Rounds, Waiter
-from commcheck._status.watcher import Watched, Watcher
-from commcheck._store.client import Connection
+from commcheck._base import CommCheckError, MissingRankError, Settings, timings
+from commcheck._protocol import MAX_PAYLOAD, Answer, Membership, Question, Verdict
+from commcheck._rounds import (
+    Bootstrap,
+    FailoverStore,
+    GroupStore,
+    Reservation,
+    Rounds,
+    Waiter,
+    release,
+)
+from commcheck._status import Watched, Watcher
+from commcheck._store import Connection
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

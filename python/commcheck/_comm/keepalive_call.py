@@ -10,12 +10,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from commcheck._base import clock
-from commcheck._base.process import RUNNING
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import RUNNING, Future, clock, timings
 from commcheck._comm.call import Call
-from commcheck._store.client import Connection
+from commcheck._store import Connection
 
 _LOOKS_PER_TIMEOUT = 8
 

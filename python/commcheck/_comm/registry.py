@@ -10,18 +10,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
-from commcheck._base import hooks, process, stacks
-from commcheck._base.errors import CommCheckError
-from commcheck._base.exit import at_exit, cover_forked_exit
-from commcheck._base.timings import timings
+from commcheck._base import (
+    CommCheckError,
+    at_exit,
+    cover_forked_exit,
+    hooks,
+    process,
+    stacks,
+    timings,
+)
 from commcheck._comm import call_status
 from commcheck._comm.communicator import Communicator
-from commcheck._protocol.question import Answer, Question
-from commcheck._rounds.bootstrap import Bootstrap
-from commcheck._rounds.failover import Reservation, reserve_stores
-from commcheck._status import termination
-from commcheck._status.watcher import Watcher
-from commcheck._store.client import Connection, StoreClient
+from commcheck._protocol import Answer, Question
+from commcheck._rounds import Bootstrap, Reservation, reserve_stores
+from commcheck._status import Watcher, termination
+from commcheck._store import Connection, StoreClient
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -7,13 +7,10 @@ the same arguments, which takes over the record if it was posted here.
 from threading import get_ident
 from typing import Any
 
-from commcheck._base.clock import now
-from commcheck._base.hooks import before_call
-from commcheck._base.stacks import public_call_site
-from commcheck._base.text import name_exception
+from commcheck._base import before_call, name_exception, now, public_call_site
 from commcheck._comm.registry import communicator_of
-from commcheck._protocol.record import ENCLOSED, MAX_TAG, sign_call
-from commcheck._rounds.shared_memory import SharedMemoryRounds
+from commcheck._protocol import ENCLOSED, MAX_TAG, sign_call
+from commcheck._rounds import SharedMemoryRounds
 
 
 def small_broadcast(

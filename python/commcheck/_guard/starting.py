@@ -6,7 +6,7 @@ from _commcheck_startup import notices
 from _commcheck_startup.import_hook import after_torch
 from commcheck._base import settings
 from commcheck._guard.model.modes import modes
-from commcheck._torch.dynamo import untraced
+from commcheck._torch import untraced
 
 _failed = False
 

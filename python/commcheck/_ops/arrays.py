@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from commcheck._buffers.interface import Array, Buffer
-from commcheck._comm import EVERYBODY, Call
+from commcheck._buffers import Array, Buffer
+from commcheck._comm import Call
+from commcheck._protocol import EVERYBODY
 from commcheck._transport import Buffers, plan_broadcast, plan_gather, transfer
 
 

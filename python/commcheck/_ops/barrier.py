@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from commcheck._base.settings import Timeout
+from commcheck._base import Timeout
 from commcheck._comm import Call
 
 

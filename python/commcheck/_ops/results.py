@@ -4,9 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeVar
 
-from commcheck._base.errors import MismatchError
-from commcheck._base.settings import Timeout
-from commcheck._base.text import message
+from commcheck._base import MismatchError, Timeout, message
 from commcheck._comm import Call
 from commcheck._ops.objects import broadcast_object, gather_objects
 from commcheck._ops.pickling.pickler import dump, load

@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from commcheck._base.settings import Timeout
-from commcheck._comm import ENCLOSED, MAX_PAYLOAD, Call, small_broadcast
+from commcheck._base import Timeout
+from commcheck._comm import Call, small_broadcast
+from commcheck._protocol import ENCLOSED, MAX_PAYLOAD
 from commcheck._transport import broadcast_message
 
 _EXACT = "surrogatepass"  # undecodable file names hold lone surrogates

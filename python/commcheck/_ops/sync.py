@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from commcheck._base.settings import Timeout
-from commcheck._comm import EVERYBODY, Call, odd_ones_out
-from commcheck._comm.keepalive_call import KeepaliveCall
+from commcheck._base import Timeout
+from commcheck._comm import Call, KeepaliveCall
 from commcheck._ops.objects import broadcast_object
 from commcheck._ops.values import Digester, first_difference
+from commcheck._protocol import EVERYBODY, odd_ones_out
 
 T = TypeVar("T")
 

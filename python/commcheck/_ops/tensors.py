@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
-from commcheck._base.settings import Timeout
-from commcheck._buffers.arrays import array_of
+from commcheck._base import Timeout
+from commcheck._buffers import array_of
 from commcheck._comm import Call
 from commcheck._ops.arrays import broadcast, gather
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from commcheck._base.text import message, name_ranks, ranks_by_value
+from commcheck._base import message, name_ranks, ranks_by_value
 
 TIE = "  It is a tie, so either side may be the one at fault."
 

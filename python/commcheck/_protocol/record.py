@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from commcheck._base.text import ranks_by_value
+from commcheck._base import ranks_by_value
 from commcheck._protocol.codec import pack, parse, unpack
 
 # Whose payloads a round delivers, if not one member's. csrc/bindings/host.cpp knows these too.

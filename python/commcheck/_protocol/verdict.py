@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from commcheck._base import errors
-from commcheck._base.text import message, name_ranks, name_some, ranks_by_value, table
+from commcheck._base import errors, message, name_ranks, name_some, ranks_by_value, table
 from commcheck._protocol.codec import pack, unpack
 from commcheck._protocol.mismatch import differing_fields, disagree_on, write_mismatch
 from commcheck._protocol.record import EVERYBODY, NOBODY, TOTAL, Record, fields_of

@@ -14,16 +14,29 @@ import uuid
 import zlib
 from typing import Any
 
-from commcheck._base import log, process
-from commcheck._base.deadline import Deadline
-from commcheck._base.text import message, name_ranks, ranks_by_value, table_of
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
-from commcheck._base.version import __version__
+from commcheck._base import (
+    Deadline,
+    Future,
+    __version__,
+    log,
+    message,
+    name_ranks,
+    process,
+    ranks_by_value,
+    table_of,
+    timings,
+)
 from commcheck._native import host
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.mismatch import odd_ones_out
-from commcheck._protocol.verdict import CLOSED, DAMAGE, GO, INCOMPATIBLE, STALE, Verdict
+from commcheck._protocol import (
+    CLOSED,
+    DAMAGE,
+    GO,
+    INCOMPATIBLE,
+    STALE,
+    Membership,
+    Verdict,
+    odd_ones_out,
+)
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.hierarchy import HierarchicalRounds
 from commcheck._rounds.interface import Rounds, Waiter
@@ -31,8 +44,7 @@ from commcheck._rounds.shared_memory import SharedMemoryRounds
 from commcheck._rounds.store import StoreRounds
 from commcheck._rounds.store_backed import StoreBackedRounds
 from commcheck._status import questions
-from commcheck._store.client import Connection, StoreLost
-from commcheck._store.election import elect
+from commcheck._store import Connection, StoreLost, elect
 
 # Raised whenever records, keys, the segment, pickled helpers or the order of transfers change.
 PROTOCOL = 4

@@ -17,21 +17,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck import _torch
-from commcheck._base import log
-from commcheck._base.deadline import Deadline
-from commcheck._base.text import name_exception
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.verdict import Verdict
+from commcheck._base import Deadline, Future, log, name_exception, timings
+from commcheck._protocol import Membership, Verdict, seal, unseal
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import Waiter
 from commcheck._rounds.store import StoreRounds
-from commcheck._status import questions
-from commcheck._status.watcher import Watched, Watcher
-from commcheck._store.client import Connection, StoreClient, StoreLost
-from commcheck._store.server import Address, connect, serve
+from commcheck._status import Watched, Watcher, questions
+from commcheck._store import Address, Connection, StoreClient, StoreLost, connect, serve
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -1,8 +1,8 @@
 """Where a group's rounds keep their keys."""
 
-from commcheck._protocol.verdict import Verdict
+from commcheck._protocol import Verdict
 from commcheck._rounds.interface import Waiter
-from commcheck._status.watcher import Watcher
+from commcheck._status import Watcher
 
 
 class GroupStore:

@@ -6,16 +6,24 @@ from typing import Any
 
 from commcheck._base import process
 from commcheck._native.host import SegmentRounds
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.record import Record, pack_records, unpack_records
-from commcheck._protocol.verdict import CLOSED, Verdict, judge, unpack_verdict
+from commcheck._protocol import (
+    CLOSED,
+    Membership,
+    Record,
+    Verdict,
+    judge,
+    pack_records,
+    seal,
+    unpack_records,
+    unpack_verdict,
+    unseal,
+)
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import Waiter
 from commcheck._rounds.shared_memory import read_records
 from commcheck._rounds.store import Decide
 from commcheck._rounds.store_backed import StoreBackedRounds
-from commcheck._store.client import Connection
+from commcheck._store import Connection
 
 
 class HierarchicalRounds(StoreBackedRounds):

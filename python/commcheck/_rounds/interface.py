@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from commcheck._native.host import SegmentRounds
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.record import Record
-from commcheck._protocol.verdict import Verdict, judge
-from commcheck._status.polling import WaitingCall
-from commcheck._store.client import Connection
+from commcheck._protocol import Membership, Record, Verdict, judge
+from commcheck._status import WaitingCall
+from commcheck._store import Connection
 
 # Duties that one rank of a host claims for all.
 WARNING, REPORT = 0, 1

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import Deadline, Future, timings
 from commcheck._native.host import SegmentRounds
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.record import DAMAGED, Record, sign
-from commcheck._protocol.verdict import Verdict, judge, unpack_verdict
+from commcheck._protocol import (
+    DAMAGED,
+    Membership,
+    Record,
+    Verdict,
+    judge,
+    seal,
+    sign,
+    unpack_verdict,
+    unseal,
+)
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import REPORT, WARNING, Rounds, Waiter
-from commcheck._status.absence_report import Presence
-from commcheck._status.polling import investigate
+from commcheck._status import Presence, investigate
 
 _STALLED = sign(call="a transfer that did not finish")
 

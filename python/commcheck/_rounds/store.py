@@ -8,9 +8,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.verdict import Verdict, unpack_verdict
-from commcheck._store.client import Connection
+from commcheck._protocol import Verdict, seal, unpack_verdict, unseal
+from commcheck._store import Connection
 
 Decide: TypeAlias = Callable[[dict[int, Any]], Verdict]  # damaged entries are absent
 

@@ -5,22 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from commcheck._base import process
-from commcheck._base.deadline import Deadline
-from commcheck._base.text import message
-from commcheck._base.threads import NoThread
-from commcheck._base.timings import timings
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.verdict import CLOSED, DAMAGE, MISSING, STALE, Verdict
+from commcheck._base import Deadline, NoThread, message, process, timings
+from commcheck._protocol import CLOSED, DAMAGE, MISSING, STALE, Membership, Verdict
 from commcheck._rounds.failover import LeaderAbsent
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import WARNING, Rounds, Waiter
 from commcheck._rounds.store import Decide, StoreRounds, await_verdict, propose_verdict
-from commcheck._status.polling import investigate
-from commcheck._status.store_loss import host_left, store_lost
-from commcheck._status.watcher import Watcher
-from commcheck._store.client import Connection, StoreClient, StoreLost
-from commcheck._store.election import elect
+from commcheck._status import Watcher, host_left, investigate, store_lost
+from commcheck._store import Connection, StoreClient, StoreLost, elect
 
 T = TypeVar("T")
 

@@ -1,1 +1,44 @@
 """Where each rank is, and so who is to blame for a stall."""
+
+from commcheck._status import diagnosis, first_rank, polling, questions, termination
+from commcheck._status.absence_report import (
+    Presence,
+    Stall,
+    describe_rank,
+    least_wait,
+    table_of_ranks,
+    write_deadlock,
+    write_report,
+)
+from commcheck._status.diagnosis import Certainty, Diagnosis, RankStatus, Wait
+from commcheck._status.polling import WaitingCall, investigate
+from commcheck._status.store_loss import host_left, report_store_loss, store_lost
+from commcheck._status.termination import TERMINATED
+from commcheck._status.watcher import Watched, Watcher
+
+__all__ = [
+    "TERMINATED",
+    "Certainty",
+    "Diagnosis",
+    "Presence",
+    "RankStatus",
+    "Stall",
+    "Wait",
+    "WaitingCall",
+    "Watched",
+    "Watcher",
+    "describe_rank",
+    "diagnosis",
+    "first_rank",
+    "host_left",
+    "investigate",
+    "least_wait",
+    "polling",
+    "questions",
+    "report_store_loss",
+    "store_lost",
+    "table_of_ranks",
+    "termination",
+    "write_deadlock",
+    "write_report",
+]

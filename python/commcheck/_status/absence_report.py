@@ -3,10 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from commcheck._base.process import DEAD, RUNNING, STOPPED
-from commcheck._base.text import message, name_ranks, name_seconds, name_some, table, table_of
-from commcheck._base.timings import timings
-from commcheck._protocol.verdict import MISSING, Verdict
+from commcheck._base import (
+    DEAD,
+    RUNNING,
+    STOPPED,
+    message,
+    name_ranks,
+    name_seconds,
+    name_some,
+    table,
+    table_of,
+    timings,
+)
+from commcheck._protocol import MISSING, Verdict
 from commcheck._status.diagnosis import Certainty, Diagnosis, RankStatus, diagnose
 
 _MOST_SHOWN = 7

@@ -10,9 +10,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from commcheck._base.process import DEAD, STOPPED, Identity
-from commcheck._base.text import ranks_by_value
-from commcheck._protocol.question import Answer
+from commcheck._base import DEAD, STOPPED, Identity, ranks_by_value
+from commcheck._protocol import Answer
 
 
 class Certainty(enum.IntEnum):

@@ -3,10 +3,8 @@
 import collections
 import os
 
-from commcheck._base import clock, log, process
-from commcheck._base.deadline import Deadline
-from commcheck._base.timings import timings
-from commcheck._protocol.question import Question
+from commcheck._base import Deadline, clock, log, process, timings
+from commcheck._protocol import Question
 from commcheck._status import questions
 from commcheck._status.watcher import Watcher
 

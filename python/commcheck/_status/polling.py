@@ -3,12 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.process import DEAD, STOPPED
-from commcheck._base.timings import timings
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.question import Question
-from commcheck._protocol.verdict import Verdict
+from commcheck._base import DEAD, STOPPED, Deadline, timings
+from commcheck._protocol import Membership, Question, Verdict
 from commcheck._status.absence_report import Presence, Stall, least_wait, write_report
 from commcheck._status.diagnosis import RankStatus, diagnose
 from commcheck._status.questions import Registration, ask

@@ -4,13 +4,9 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
-from commcheck._base import process
-from commcheck._base.deadline import Deadline
-from commcheck._base.process import Identity
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.question import Answer, Question
-from commcheck._store import mailbox
-from commcheck._store.client import Connection
+from commcheck._base import Deadline, Identity, process
+from commcheck._protocol import Answer, Question, seal, unseal
+from commcheck._store import Connection, mailbox
 
 
 class Registration(NamedTuple):

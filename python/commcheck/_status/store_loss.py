@@ -2,10 +2,8 @@
 
 from collections.abc import Collection
 
-from commcheck._base.process import DEAD, STOPPED
-from commcheck._base.text import message, table_of
-from commcheck._protocol.membership import Membership
-from commcheck._protocol.verdict import MISSING, Verdict
+from commcheck._base import DEAD, STOPPED, message, table_of
+from commcheck._protocol import MISSING, Membership, Verdict
 from commcheck._status.watcher import Watcher
 
 _HINT = "  Its host (rank 0, or torchrun's first agent) has ended or cannot be reached."

@@ -7,16 +7,12 @@ import contextlib
 import os
 import time
 
-from commcheck._base import hooks, log
-from commcheck._base.text import message, name_ranks, name_seconds
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import Future, hooks, log, message, name_ranks, name_seconds, timings
 from commcheck._native import host
 from commcheck._status import absence_report, polling
 from commcheck._status.diagnosis import RankStatus, diagnose
 from commcheck._status.watcher import Watcher
-from commcheck._store.client import StoreLost
-from commcheck._store.election import elect
+from commcheck._store import StoreLost, elect
 
 TERMINATED = "terminated by SIGTERM"
 

@@ -12,17 +12,12 @@ import uuid
 from collections.abc import Collection, Iterable
 from typing import Protocol, cast
 
-from commcheck._base import clock, hooks, log, process
-from commcheck._base.deadline import Deadline
-from commcheck._base.process import Identity
-from commcheck._base.timings import timings
+from commcheck._base import Deadline, Identity, clock, hooks, log, process, timings
 from commcheck._native import host
-from commcheck._protocol.codec import seal, unseal
-from commcheck._protocol.question import Answer, Question
+from commcheck._protocol import Answer, Question, seal, unseal
 from commcheck._status import questions
 from commcheck._status.questions import Registration
-from commcheck._store import mailbox
-from commcheck._store.client import Connection, StoreClient, StoreLost
+from commcheck._store import Connection, StoreClient, StoreLost, mailbox
 
 
 class Watched(Protocol):

@@ -9,9 +9,7 @@ from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 from commcheck import _torch
-from commcheck._base.text import clip, name_seconds
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import Future, clip, name_seconds, timings
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol import seal, unseal
 from commcheck._store.client import Connection
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol import seal, unseal
 from commcheck._store.client import Connection
 
 _EMPTY = b"\n"

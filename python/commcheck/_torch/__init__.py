@@ -1,5 +1,6 @@
 """Every private torch API, and every difference between torch releases."""
 
+from commcheck._torch import cuda, objects
 from commcheck._torch.distributed import (
     backend,
     backend_names,
@@ -17,10 +18,12 @@ from commcheck._torch.distributed import (
     uses_nccl,
     wraps_other_tensors,
 )
+from commcheck._torch.dynamo import untraced
 
 __all__ = [
     "backend",
     "backend_names",
+    "cuda",
     "default_group",
     "follow_groups",
     "global_ranks",
@@ -29,9 +32,11 @@ __all__ = [
     "is_non_member",
     "is_registered",
     "live_groups",
+    "objects",
     "store_of",
     "tcp_address",
     "timeout_of",
+    "untraced",
     "uses_nccl",
     "wraps_other_tensors",
 ]

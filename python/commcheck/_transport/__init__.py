@@ -1,17 +1,25 @@
 """Moves payloads between ranks that have agreed on a call, and confirms that they arrived."""
 
+from commcheck._transport.gloo import GlooTransport, messages_of
+from commcheck._transport.interface import Digests
 from commcheck._transport.messages import Message, broadcast_message, gather_messages
 from commcheck._transport.plan import Move, Plan, plan_broadcast, plan_gather
-from commcheck._transport.transfer import Buffers, transfer
+from commcheck._transport.shared_memory import SharedMemoryTransport
+from commcheck._transport.transfer import Buffers, record_room, transfer
 
 __all__ = [
     "Buffers",
+    "Digests",
+    "GlooTransport",
     "Message",
     "Move",
     "Plan",
+    "SharedMemoryTransport",
     "broadcast_message",
     "gather_messages",
+    "messages_of",
     "plan_broadcast",
     "plan_gather",
+    "record_room",
     "transfer",
 ]

@@ -10,9 +10,9 @@ import json
 import struct
 from collections.abc import Sequence
 
-from commcheck._base.errors import CorruptionError
-from commcheck._base.text import message, name_ranks, table_of
-from commcheck._comm import EVERYBODY, TOTAL, Call, total
+from commcheck._base import CorruptionError, message, name_ranks, table_of
+from commcheck._comm import Call
+from commcheck._protocol import EVERYBODY, TOTAL, total
 from commcheck._transport.interface import Digests
 from commcheck._transport.plan import Plan
 

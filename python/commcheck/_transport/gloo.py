@@ -10,10 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from commcheck import _torch
-from commcheck._base.text import name_exception, name_ranks
-from commcheck._base.threads import Future
-from commcheck._buffers import host
-from commcheck._buffers.host_buffer import Bytes, HostBuffer, host_digests
+from commcheck._base import Future, name_exception, name_ranks
+from commcheck._buffers import Bytes, HostBuffer, host, host_digests
 from commcheck._comm import TransferFailed
 from commcheck._transport.interface import Digests, Hop, Transport
 

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from commcheck._buffers.host_buffer import HostBuffer
-from commcheck._comm import ENCLOSED, EVERYBODY, Call
+from commcheck._buffers import HostBuffer
+from commcheck._comm import Call
+from commcheck._protocol import ENCLOSED, EVERYBODY
 from commcheck._transport.plan import Plan, plan_broadcast, plan_gather
 from commcheck._transport.transfer import record_room, transfer
 

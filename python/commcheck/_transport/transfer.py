@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from commcheck import _torch
-from commcheck._comm import EVERYBODY, MAX_PAYLOAD, NOBODY, Call
+from commcheck._comm import Call
+from commcheck._protocol import EVERYBODY, MAX_PAYLOAD, NOBODY
 from commcheck._transport.confirmation import confirm
 from commcheck._transport.interface import Hop, Meet, Transport
 from commcheck._transport.plan import CollectiveName, Plan

@@ -9,8 +9,8 @@ from mmengine.dist import get_world_size
 
 from commcheck._base import log
 from commcheck._comm import Call
-from commcheck._ops.objects import broadcast_object
-from commcheck._torch.dynamo import untraced
+from commcheck._ops import broadcast_object
+from commcheck._torch import untraced
 from commcheck.integrations._mmengine_results import collect_in_turn, wrong_counts
 
 _warned: "weakref.WeakSet[type]" = weakref.WeakSet()

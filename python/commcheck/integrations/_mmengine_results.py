@@ -5,11 +5,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from commcheck._base.errors import MismatchError
-from commcheck._base.text import message, name_ranks, table_of
-from commcheck._comm import EVERYBODY, Call, odd_ones_out
-from commcheck._ops.results import as_list, gather_parts
-from commcheck._protocol.mismatch import differs_on, write_mismatch
+from commcheck._base import MismatchError, message, name_ranks, table_of
+from commcheck._comm import Call
+from commcheck._ops import as_list, gather_parts
+from commcheck._protocol import EVERYBODY, differs_on, odd_ones_out, write_mismatch
 
 _MOST_ROWS = 20
 

@@ -10,7 +10,7 @@ import tempfile
 import threading
 from multiprocessing.connection import Connection
 
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck.testing._job import RankOutput, RunReport, RunRequest
 
 # On top of a job's own deadline: importing torch on a cold, loaded machine, and starting ranks.

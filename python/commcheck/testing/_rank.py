@@ -21,8 +21,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
-from commcheck._base import hooks
-from commcheck._base.timings import timings
+from commcheck._base import hooks, timings
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports

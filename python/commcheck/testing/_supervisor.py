@@ -16,7 +16,7 @@ from typing import Literal
 
 import psutil
 
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck.testing import _linux, _rank
 from commcheck.testing._job import RankOutput, RankProcess, RunReport, RunRequest, has_failed
 from commcheck.testing._store import Rendezvous

@@ -15,17 +15,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from commcheck._buffers import Bytes, HostBuffer, as_tensor
 from commcheck._buffers.cuda import torch_arrays
-from commcheck._buffers.host import as_tensor
-from commcheck._buffers.host_buffer import Bytes, HostBuffer
 from commcheck._comm import Call, small_broadcast
 from commcheck._native import host
-from commcheck._transport.gloo import GlooTransport, messages_of
-from commcheck._transport.gpu.pipeline import Load, Pipeline, Span
-from commcheck._transport.interface import Digests
-from commcheck._transport.plan import Move
-from commcheck._transport.shared_memory import SharedMemoryTransport
-from commcheck._transport.transfer import record_room
+from commcheck._transport import (
+    Digests,
+    GlooTransport,
+    Move,
+    SharedMemoryTransport,
+    messages_of,
+    record_room,
+)
+from commcheck._transport.gpu import Load, Pipeline, Span
 
 # Gets the sender's global rank and the next bytes of its payload, which it may change.
 Damage: TypeAlias = Callable[[int, memoryview], None]

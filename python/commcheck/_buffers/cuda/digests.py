@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck._buffers.cuda.host_path import HostLaunch
 from commcheck._buffers.cuda.pending import PendingDigests, wait_for_gpu
 from commcheck._buffers.cuda.self_test import trusted_kernel

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from commcheck._base import clock
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline, clock
 
 _SPIN_SECONDS = 2e-3
 _LONGEST_NAP = 2e-3

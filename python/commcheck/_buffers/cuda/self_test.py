@@ -6,9 +6,7 @@ from importlib import import_module
 
 import numpy as np
 
-from commcheck._base import log
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import Future
+from commcheck._base import Deadline, Future, log
 from commcheck._buffers.cuda.library import ArrayLibrary
 from commcheck._buffers.cuda.pending import DigestLaunch, wait_for_gpu
 from commcheck._buffers.host_buffer import host_digests

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from commcheck._base.units import parse_duration
+from commcheck._base import parse_duration
 from commcheck._cli import command_line
 from commcheck._cli.command_line import explained
 

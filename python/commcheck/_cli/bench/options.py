@@ -5,8 +5,7 @@ import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from commcheck._base.units import parse_size
-from commcheck._base.version import VERSION
+from commcheck._base import VERSION, parse_size
 from commcheck._cli.bench import arguments
 from commcheck._cli.bench.arguments import file, integer, names
 from commcheck._cli.bench.catalog import (

@@ -9,7 +9,7 @@ This process never imports torch.
 import signal
 import threading
 
-from commcheck._base.threads import start_thread
+from commcheck._base import start_thread
 from commcheck._cli.command_line import escape_unencodable_output
 from commcheck._cli.doctor.deadline import PRINT_GRACE, RunDeadline
 from commcheck._cli.doctor.options import parse_options

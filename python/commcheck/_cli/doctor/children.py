@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck._cli.doctor.deadline import PRINT_GRACE, RunDeadline
 from commcheck._cli.doctor.facts import ProbeFault
 

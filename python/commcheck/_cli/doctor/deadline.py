@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from commcheck._base import clock
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline, clock
 
 T = TypeVar("T")
 

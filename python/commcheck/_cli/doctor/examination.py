@@ -4,7 +4,7 @@ import math
 import threading
 from typing import Any
 
-from commcheck._base.threads import Future
+from commcheck._base import Future
 from commcheck._cli.doctor.checks import blocks_collectives, run_checks
 from commcheck._cli.doctor.checks.launcher import own_variables_fail
 from commcheck._cli.doctor.deadline import (

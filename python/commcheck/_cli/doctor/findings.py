@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from commcheck._base.text import name_ranks, name_some
+from commcheck._base import name_ranks, name_some
 from commcheck._cli.doctor.facts import Facts
 
 Severity = Literal["failure", "warning", "note"]

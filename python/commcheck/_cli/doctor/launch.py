@@ -6,8 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from commcheck import __version__
-from commcheck._base import launcher
-from commcheck._base.settings import nccl_file_settings
+from commcheck._base import launcher, nccl_file_settings
 from commcheck._cli.doctor.facts import Facts, Section
 from commcheck._cli.doctor.redact import HIDDEN, is_secret
 from commcheck._cli.host import host_name, network_id

@@ -3,8 +3,7 @@
 import os
 from typing import Any, cast
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import start_thread
+from commcheck._base import Deadline, start_thread
 from commcheck._cli.doctor.children import Probe, ProbeServer
 from commcheck._cli.doctor.deadline import RunDeadline
 from commcheck._cli.doctor.facts import Facts, ProbeFault

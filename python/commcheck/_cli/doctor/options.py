@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import dataclass
 
-from commcheck._base.units import parse_duration
+from commcheck._base import parse_duration
 from commcheck._cli.command_line import explained, keyword, path, without_line_ends
 
 _LONGEST_TIMEOUT = 86400

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 
-from commcheck._base.text import clip, name_ranks
+from commcheck._base import clip, name_ranks
 from commcheck._cli.doctor.checks.hosts import versions
 from commcheck._cli.doctor.facts import JobFacts, Section, group_by
 from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, name_members, some

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from commcheck import _torch
-from commcheck._comm import Call
-from commcheck._comm.communicator import Communicator
+from commcheck._comm import Call, Communicator
 from commcheck._native.host import SegmentRounds
-from commcheck._status.watcher import Watcher
-from commcheck._torch import dispatch
+from commcheck._status import Watcher
+from commcheck._torch.interception import dispatch
 
 # Raised whenever the hashes, messages or answers of the guards change.
 PROTOCOL = 3

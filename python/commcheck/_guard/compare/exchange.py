@@ -12,20 +12,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck._base import log
-from commcheck._base.errors import CommCheckError
-from commcheck._base.threads import Future
+from commcheck._base import CommCheckError, Future, log
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.bootstrap import GuardPeers, Interrupted, find_guards
 from commcheck._guard.model.journal import Kind
 from commcheck._guard.model.modes import modes
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry
-from commcheck._store import mailbox
-from commcheck._store.client import Connection, StoreLost
+from commcheck._store import Connection, StoreLost, mailbox
 
 if TYPE_CHECKING:
-    from commcheck._status.watcher import Watcher
+    from commcheck._status import Watcher
 
 _MOST_QUEUED = 8192
 _MESSAGES_A_SECOND = 500  # from all ranks together

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from commcheck._base.text import (
+from commcheck._base import (
     clip,
     message,
     name_ranks,
@@ -16,8 +16,16 @@ from commcheck._base.text import (
 from commcheck._guard.model.descriptions import EVERYBODY
 from commcheck._guard.model.journal import Kind
 from commcheck._native import guard as native
-from commcheck._protocol.mismatch import differing_fields, disagree_on, odd_ones_out, write_mismatch
-from commcheck._protocol.verdict import DAMAGE, FAILURE, MISMATCH, Verdict
+from commcheck._protocol import (
+    DAMAGE,
+    FAILURE,
+    MISMATCH,
+    Verdict,
+    differing_fields,
+    disagree_on,
+    odd_ones_out,
+    write_mismatch,
+)
 
 Records: TypeAlias = Mapping[int, dict[str, Any]]  # by global rank; see journal.record
 

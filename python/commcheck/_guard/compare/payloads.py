@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from commcheck._base import log
-from commcheck._buffers.checksum import checksum
+from commcheck._buffers import checksum
 from commcheck._guard.model import descriptions
 from commcheck._guard.model.descriptions import EVERYBODY, Description, fingerprint
 from commcheck._guard.model.sites import Site
-from commcheck._torch.dispatch import is_coalescing, unobserved
-from commcheck._torch.operators import Dispatched
+from commcheck._torch.interception import Dispatched, is_coalescing, unobserved
 
 _MOST_WARNINGS = 100
 

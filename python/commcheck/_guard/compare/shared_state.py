@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
-from commcheck._store import election
-from commcheck._store.client import Connection, StoreLost
+from commcheck._base import Future, timings
+from commcheck._store import Connection, StoreLost, election
 
 if TYPE_CHECKING:
     from commcheck._guard.compare.exchange import HashExchange
-    from commcheck._status.watcher import Watcher
+    from commcheck._status import Watcher
 
 T = TypeVar("T")
 

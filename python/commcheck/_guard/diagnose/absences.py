@@ -5,17 +5,13 @@ from __future__ import annotations
 import contextlib
 import zlib
 
-from commcheck._base import log
-from commcheck._base.process import DEAD
-from commcheck._base.text import message, name_seconds, table_of
+from commcheck._base import DEAD, log, message, name_seconds, table_of
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.model.journal import Kind, title
 from commcheck._native.guard import Entry, State
-from commcheck._status import first_rank
-from commcheck._status.absence_report import describe_rank, table_of_ranks, write_deadlock
-from commcheck._status.diagnosis import Diagnosis
-from commcheck._store.client import Connection, StoreLost
+from commcheck._status import Diagnosis, describe_rank, first_rank, table_of_ranks, write_deadlock
+from commcheck._store import Connection, StoreLost
 
 _ENDED = "killed or finished: its process is gone, and the job's store is lost"
 _MOST_REMEMBERED = 1024

@@ -7,16 +7,28 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from commcheck._base import clock
-from commcheck._base.deadline import Deadline
-from commcheck._base.text import message, name_ranks, ranks_by_value, table, table_of
-from commcheck._base.timings import timings
+from commcheck._base import (
+    Deadline,
+    clock,
+    message,
+    name_ranks,
+    ranks_by_value,
+    table,
+    table_of,
+    timings,
+)
 from commcheck._guard.model.journal import title
 from commcheck._native.guard import Entry, State
-from commcheck._protocol.verdict import Verdict
-from commcheck._status import diagnosis, polling
-from commcheck._status.absence_report import Stall, least_wait, write_report
-from commcheck._status.diagnosis import Diagnosis, RankStatus
+from commcheck._protocol import Verdict
+from commcheck._status import (
+    Diagnosis,
+    RankStatus,
+    Stall,
+    diagnosis,
+    least_wait,
+    polling,
+    write_report,
+)
 
 if TYPE_CHECKING:
     from commcheck._guard.compare.shared_state import SharedState

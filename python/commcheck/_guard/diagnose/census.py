@@ -6,13 +6,11 @@ import contextlib
 import logging
 import math
 
-from commcheck._base import clock, log
-from commcheck._base.text import name_ranks
-from commcheck._base.timings import timings
+from commcheck._base import clock, log, name_ranks, timings
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.model.modes import modes
 from commcheck._status import polling
-from commcheck._store.client import StoreLost
+from commcheck._store import StoreLost
 
 
 class Census:

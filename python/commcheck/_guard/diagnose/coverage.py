@@ -8,17 +8,15 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from commcheck._base import log, stacks
-from commcheck._base.errors import CommCheckError
-from commcheck._base.text import name_ranks
+from commcheck._base import CommCheckError, log, name_ranks, stacks
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.model.journal import CallSequence, Journal
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import is_users
 from commcheck._native.guard import Entry
 from commcheck._status import first_rank
-from commcheck._store.client import StoreLost
-from commcheck._torch.kernels import forget_routes
+from commcheck._store import StoreLost
+from commcheck._torch.interception import forget_routes
 
 _BYPASSED = "only some ranks make calls on the backend object, which the guard cannot count"
 _APART = "the ranks started their guards at different points of the program"

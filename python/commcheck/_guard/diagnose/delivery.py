@@ -7,15 +7,13 @@ import sys
 import threading
 from typing import NoReturn
 
-from commcheck._base import clock, log
-from commcheck._base.exit import fail_at_exit
-from commcheck._base.text import name_exception
+from commcheck._base import clock, fail_at_exit, log, name_exception
 from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.model.fault import GroupFault
 from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._native.guard import Entry, State
-from commcheck._protocol.verdict import DAMAGE, MISMATCH, MISSING
-from commcheck._torch.kernels import forget_routes
+from commcheck._protocol import DAMAGE, MISMATCH, MISSING
+from commcheck._torch.interception import forget_routes
 
 
 @dataclasses.dataclass

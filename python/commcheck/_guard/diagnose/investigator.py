@@ -11,10 +11,7 @@ import threading
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.process import DEAD
-from commcheck._base.text import message, ranks_by_value
-from commcheck._base.timings import timings
+from commcheck._base import DEAD, Deadline, message, ranks_by_value, timings
 from commcheck._guard.compare import mismatches
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot, with_history
@@ -25,16 +22,17 @@ from commcheck._guard.model.fault import GroupFault, unpack_fault
 from commcheck._guard.model.journal import CallSequence, Journal, Kind, is_withdrawn, record, title
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
-from commcheck._protocol.mismatch import TIE
-from commcheck._protocol.question import Question
-from commcheck._protocol.verdict import MISMATCH, MISSING, Verdict
-from commcheck._status import first_rank, polling
-from commcheck._status.absence_report import write_deadlock
-from commcheck._status.diagnosis import Diagnosis, RankStatus
-from commcheck._status.store_loss import report_store_loss
-from commcheck._status.termination import TERMINATED
-from commcheck._store.client import Connection, StoreLost
-from commcheck._store.election import publish_once
+from commcheck._protocol import MISMATCH, MISSING, TIE, Question, Verdict
+from commcheck._status import (
+    TERMINATED,
+    Diagnosis,
+    RankStatus,
+    first_rank,
+    polling,
+    report_store_loss,
+    write_deadlock,
+)
+from commcheck._store import Connection, StoreLost, publish_once
 
 
 class Investigator:

@@ -6,11 +6,8 @@ import collections
 import math
 import threading
 
-from commcheck._base import clock, settings
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import start_thread
-from commcheck._base.timings import timings
-from commcheck._comm.call import usual_timeout, usual_warn_after
+from commcheck._base import Deadline, clock, settings, start_thread, timings
+from commcheck._comm import usual_timeout, usual_warn_after
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.exchange import HashExchange
 from commcheck._guard.compare.shared_state import SharedState
@@ -25,7 +22,7 @@ from commcheck._guard.diagnose.works import Works
 from commcheck._guard.model.journal import CallSequence, Journal
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
-from commcheck._status.diagnosis import Certainty
+from commcheck._status import Certainty
 
 _MOST_CROSSINGS = 100
 _SMALL_GROUP = 8  # in which each rank may ask for itself

@@ -19,15 +19,24 @@ from typing import Any
 import torch.distributed as dist
 
 from commcheck import _torch
-from commcheck._base import clock, log, settings, stacks
-from commcheck._base.text import message, name_ranks, name_seconds, table_of
-from commcheck._base.threads import Future, NoThread, start_thread
-from commcheck._comm.call import usual_warn_after
-from commcheck._protocol.codec import seal, unseal
+from commcheck._base import (
+    Future,
+    NoThread,
+    clock,
+    log,
+    message,
+    name_ranks,
+    name_seconds,
+    settings,
+    stacks,
+    start_thread,
+    table_of,
+)
+from commcheck._comm import usual_warn_after
+from commcheck._protocol import seal, unseal
 from commcheck._status import first_rank, questions
-from commcheck._store.client import Connection, StoreClient, StoreLost
-from commcheck._store.election import elect
-from commcheck._torch.dispatch import without_prefixes
+from commcheck._store import Connection, StoreClient, StoreLost, elect
+from commcheck._torch.interception import without_prefixes
 
 _LOOKS = 10  # at the store, within the time after which a rank warns
 _UNHEARD = "unknown: it has not started, has not imported torch.distributed, or has no guard"

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from commcheck._base import clock, log
-from commcheck._base.exit import exit_with_failure
-from commcheck._base.stacks import main_frame
-from commcheck._base.timings import timings
+from commcheck._base import clock, exit_with_failure, log, main_frame, timings
 from commcheck._guard.diagnose.delivery import FaultDelivery, LastingFault
 from commcheck._guard.diagnose.waits import has_work_elsewhere, is_in_guard
 from commcheck._guard.diagnose.works import Works
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native.guard import State
-from commcheck._torch.dispatch import break_connections, plain_is_completed, waits_for_gpu
+from commcheck._torch.interception import break_connections, plain_is_completed, waits_for_gpu
 
 
 class Unblocker:

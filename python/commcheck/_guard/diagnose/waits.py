@@ -13,13 +13,11 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from commcheck._base import clock, stacks
-from commcheck._base.stacks import frame_of, main_frame
-from commcheck._base.timings import timings
+from commcheck._base import clock, frame_of, main_frame, stacks, timings
 from commcheck._guard.model.journal import Journal, Kind, title
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._status.diagnosis import Certainty, Wait
-from commcheck._torch.dispatch import may_wait_for_collective, runs_rpc
+from commcheck._status import Certainty, Wait
+from commcheck._torch.interception import may_wait_for_collective, runs_rpc
 
 # The threads that these packages start never make a collective call.
 _BYSTANDERS = ("commcheck.", "multiprocessing.queues", "torch.utils.data._utils", "tqdm._monitor")

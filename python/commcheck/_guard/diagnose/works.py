@@ -10,14 +10,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from commcheck._base import clock
-from commcheck._base.text import name_exception
-from commcheck._base.timings import timings
+from commcheck._base import clock, name_exception, timings
 from commcheck._guard.diagnose.waits import Waits
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch.dispatch import break_connections, plain_is_completed, plain_wait
+from commcheck._torch.interception import break_connections, plain_is_completed, plain_wait
 
 _SLICE = timedelta(seconds=0.1)
 _SLICE_OVER = "Operation timed out!"

@@ -17,14 +17,14 @@ from commcheck._guard.model.journal import CallSequence
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import Site
 from commcheck._native.guard import Completion, Entry, Followed, Route, State
-from commcheck._torch.dispatch import (
+from commcheck._torch.interception import (
+    CallPlan,
+    Dispatched,
     is_capturing,
     plain_get_future,
     plain_wait,
     wait_after_backward,
 )
-from commcheck._torch.kernels import CallPlan
-from commcheck._torch.operators import Dispatched
 
 if TYPE_CHECKING:
     from torch import Tensor

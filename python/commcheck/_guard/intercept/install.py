@@ -11,19 +11,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from commcheck import _torch
-from commcheck._base import hooks, log
-from commcheck._base.timings import timings
-from commcheck._comm.registry import current_registry
+from commcheck._base import hooks, log, timings
+from commcheck._comm import current_registry
 from commcheck._guard.diagnose import start_up
 from commcheck._guard.intercept.call_plan import plan
 from commcheck._guard.intercept.messages import pass_message
 from commcheck._guard.intercept.rank_guard import RankGuard
 from commcheck._guard.model.groups import SIMULATED_BACKENDS
 from commcheck._guard.model.sites import is_users, locate
-from commcheck._torch import dispatch, kernels
-from commcheck._torch.dispatch import plain_get_future, plain_is_completed, plain_wait
-from commcheck._torch.kernels import CallPlan, Launch, forget_routes
-from commcheck._torch.operators import Dispatched
+from commcheck._torch.interception import (
+    CallPlan,
+    Dispatched,
+    Launch,
+    dispatch,
+    forget_routes,
+    kernels,
+    plain_get_future,
+    plain_is_completed,
+    plain_wait,
+)
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Work

@@ -17,9 +17,7 @@ from commcheck._guard.model.journal import CallSequence
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import Site
 from commcheck._native.guard import Entry, State
-from commcheck._torch.dispatch import source_of
-from commcheck._torch.kernels import Launch
-from commcheck._torch.operators import Dispatched
+from commcheck._torch.interception import Dispatched, Launch, source_of
 
 if TYPE_CHECKING:
     from torch.distributed import Work

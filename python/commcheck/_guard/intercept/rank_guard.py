@@ -10,12 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
-from commcheck._base import clock, settings
-from commcheck._base.deadline import Deadline
-from commcheck._base.errors import CommCheckError, MissingRankError
-from commcheck._base.timings import timings
-from commcheck._comm.call import usual_warn_after
-from commcheck._comm.registry import communicators
+from commcheck._base import CommCheckError, Deadline, MissingRankError, clock, settings, timings
+from commcheck._comm import communicators, usual_warn_after
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.exchange import HashExchange
 from commcheck._guard.compare.shared_state import SharedState
@@ -32,13 +28,12 @@ from commcheck._guard.model.journal import CallSequence, Journal, Kind
 from commcheck._guard.model.sites import Site
 from commcheck._native import host
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch.dispatch import NewGroup, plain_wait
-from commcheck._torch.kernels import Launch, forget_routes
+from commcheck._torch.interception import Launch, NewGroup, forget_routes, plain_wait
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Work
 
-    from commcheck._status.watcher import Watcher
+    from commcheck._status import Watcher
 
 
 class RankGuard:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from commcheck._base.errors import CommCheckError
-from commcheck._protocol.verdict import Verdict, unpack_verdict
+from commcheck._base import CommCheckError
+from commcheck._protocol import Verdict, unpack_verdict
 
 
 class GroupFault(NamedTuple):

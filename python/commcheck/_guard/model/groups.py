@@ -6,10 +6,10 @@ import weakref
 from typing import TYPE_CHECKING
 
 from commcheck import _torch
-from commcheck._base.text import name_ranks
+from commcheck._base import name_ranks
 from commcheck._guard.model import layouts
 from commcheck._guard.model.journal import CallSequence, Journal, Kind
-from commcheck._torch import dispatch
+from commcheck._torch.interception import dispatch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -10,10 +10,9 @@ import zlib
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from commcheck._base import stacks
-from commcheck._base.text import clip
+from commcheck._base import clip, stacks
 from commcheck._native import guard as native
-from commcheck._torch.dispatch import caller_of_backward
+from commcheck._torch.interception import caller_of_backward
 
 _MOST_SITES = 4096
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")

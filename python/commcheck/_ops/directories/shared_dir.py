@@ -10,14 +10,22 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.errors import SharedDirError
-from commcheck._base.text import clip, message, name_ranks, name_some, ranks_by_value, table
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
-from commcheck._comm import EVERYBODY, Call
+from commcheck._base import (
+    Deadline,
+    Future,
+    SharedDirError,
+    clip,
+    message,
+    name_ranks,
+    name_some,
+    ranks_by_value,
+    table,
+    timings,
+)
+from commcheck._comm import Call
 from commcheck._ops.directories import file_systems
 from commcheck._ops.objects import broadcast_object, gather_objects
+from commcheck._protocol import EVERYBODY
 
 _PAUSE = 0.2
 _PAUSES_AFTER_A_FAILURE = 15  # so that the error also names ranks that fail a moment later

@@ -9,15 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from commcheck._base import log
-from commcheck._base.errors import CommCheckError
-from commcheck._base.settings import Timeout
-from commcheck._base.text import name_exception
-from commcheck._base.threads import Future
-from commcheck._base.timings import timings
+from commcheck._base import CommCheckError, Future, Timeout, log, name_exception, timings
 from commcheck._comm import Call
 from commcheck._ops.directories.shared_dir import prove_shared, work_together
-from commcheck._torch.dynamo import untraced
+from commcheck._torch import untraced
 from commcheck._transport import broadcast_message
 
 # Each checked call that a rank still makes in its block costs the ranks that have left an attempt.

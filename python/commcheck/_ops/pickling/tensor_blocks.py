@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
-from commcheck._buffers.host import host_array
+from commcheck._buffers import host_array
 from commcheck._torch import objects
 
 # From this size a buffer is a part of the message. It is also where pickle stops copying bytes.
@@ -29,7 +29,7 @@ _Span: TypeAlias = tuple[int, int, int, Any]
 def pack(tensors: Sequence[Any]) -> list[Block]:
     """`tensors` are plain and strided, on the CPU or a GPU."""
     for on_gpu in {tensor.device: tensor for tensor in tensors if tensor.is_cuda}.values():
-        from commcheck._transport.gpu.earlier_work import await_values
+        from commcheck._transport.gpu import await_values
 
         await_values(on_gpu)
     by_storage: dict[object, list[_Span]] = {}

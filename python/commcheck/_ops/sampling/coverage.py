@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from commcheck._base.text import name_ranks, ranks_by_value, table_of
-from commcheck._comm import odd_ones_out
+from commcheck._base import name_ranks, ranks_by_value, table_of
 from commcheck._ops.sampling.shard import Indices, Shard
-from commcheck._protocol.mismatch import differs_on, note_tie
+from commcheck._protocol import differs_on, note_tie, odd_ones_out
 
 _MOST_ROWS, _MOST_RUNS = 20, 12
 

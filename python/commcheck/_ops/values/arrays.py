@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from commcheck import _torch
-from commcheck._buffers import host
-from commcheck._buffers.checksum import checksum
+from commcheck._buffers import checksum, host
 from commcheck._ops.classes import attributes_of, package_of
 from commcheck._ops.values.node import Fields, Node, name_class
 from commcheck._ops.values.scalars import is_plain
@@ -21,7 +20,7 @@ def is_array(value: Any) -> bool:
 
 def take_array_apart(array: Any) -> Node:
     if host.is_on_gpu(array):
-        from commcheck._transport.gpu.earlier_work import await_values
+        from commcheck._transport.gpu import await_values
 
         await_values(array)
     values = _of_tensor(array) if host.is_tensor(array) else _of_array(array)

@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from commcheck._base.stacks import is_users
+from commcheck._base import is_users
 from commcheck._ops.values.node import Fields, Node, name_class, name_in
 from commcheck._ops.values.scalars import is_plain
 

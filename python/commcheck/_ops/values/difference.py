@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from commcheck._base.errors import MismatchError
-from commcheck._base.text import clip, name_ranks, table_of
+from commcheck._base import MismatchError, clip, name_ranks, table_of
 from commcheck._comm import Call
 from commcheck._ops.objects import broadcast_object, gather_objects
 from commcheck._ops.values.arrays import is_array
@@ -16,7 +15,7 @@ from commcheck._ops.values.digests import ROW, Digester, items_of, name_step
 from commcheck._ops.values.display import name_path, show_elements, show_scalar
 from commcheck._ops.values.node import Fields, Keyed, Node
 from commcheck._ops.values.scalars import SPELLINGS, hash_bytes
-from commcheck._protocol.mismatch import differs_on, write_mismatch
+from commcheck._protocol import differs_on, write_mismatch
 
 _WIDEST = 1024  # digests in one exchange, roughly
 _MISSING = Node("missing")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from commcheck._base.text import clip
+from commcheck._base import clip
 from commcheck._ops.values.scalars import SPELLINGS, hash_bytes
 
 _LONGEST_TEXT, _MOST_ELEMENTS = 80, 8

@@ -1,5 +1,15 @@
 """Transports that involve a GPU. CPU calls that need none do not import this."""
 
+from commcheck._transport.gpu.earlier_work import await_values
+from commcheck._transport.gpu.pipeline import Load, Pipeline, Span
 from commcheck._transport.gpu.prepare import prepare_cuda, prepare_staged, run_alone
 
-__all__ = ["prepare_cuda", "prepare_staged", "run_alone"]
+__all__ = [
+    "Load",
+    "Pipeline",
+    "Span",
+    "await_values",
+    "prepare_cuda",
+    "prepare_staged",
+    "run_alone",
+]

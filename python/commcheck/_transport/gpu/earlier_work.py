@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck._buffers.cuda import gpu_of, wait_for_gpu
 from commcheck._comm import own_call
 

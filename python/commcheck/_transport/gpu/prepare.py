@@ -6,11 +6,10 @@ from functools import partial
 import torch
 
 from commcheck import _torch
-from commcheck._base.deadline import Deadline
-from commcheck._buffers.cuda import Gpu, torch_arrays, wait_for_gpu
-from commcheck._buffers.cuda.self_test import trusted_kernel
-from commcheck._buffers.cuda.views import refuse_capture
-from commcheck._comm import NOBODY, Call
+from commcheck._base import Deadline
+from commcheck._buffers.cuda import Gpu, refuse_capture, torch_arrays, trusted_kernel, wait_for_gpu
+from commcheck._comm import Call
+from commcheck._protocol import NOBODY
 from commcheck._transport.gpu.nccl import NcclTransport
 from commcheck._transport.gpu.own_gpu import own_gpu
 from commcheck._transport.gpu.staging import StagedOnGpu, StagedOnHost

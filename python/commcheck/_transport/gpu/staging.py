@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from commcheck._buffers import Bytes, HostBuffer, host_digests
 from commcheck._buffers.cuda import torch_arrays
-from commcheck._buffers.host_buffer import Bytes, HostBuffer, host_digests
 from commcheck._transport.gpu.checksums import cuda_digests
 from commcheck._transport.gpu.pipeline import NCCL_HINT, Pipeline, even_spans
 from commcheck._transport.gpu.worker import GpuWorker

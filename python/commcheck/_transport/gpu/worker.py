@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
-from commcheck._base import log
-from commcheck._base.text import name_exception
-from commcheck._base.threads import Future
+from commcheck._base import Future, log, name_exception
 from commcheck._buffers.cuda import Gpu, wait_for_gpu
-from commcheck._comm import TOTAL, Call, TransferFailed, total
+from commcheck._comm import Call, TransferFailed
+from commcheck._protocol import TOTAL, total
 from commcheck._transport.interface import Meet
 
 T = TypeVar("T")

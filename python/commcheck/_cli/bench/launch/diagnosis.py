@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from commcheck._base.text import name_ranks, name_some
+from commcheck._base import name_ranks, name_some
 from commcheck._cli.bench import findings
 from commcheck._cli.bench.findings import BenchFinding
 from commcheck._cli.bench.heartbeat import DONE, IN_CALL, WAITING, WORKING, Heartbeat

@@ -4,8 +4,7 @@ import os
 import socket
 import zlib
 
-from commcheck._base import launcher
-from commcheck._base.launcher import LOOPBACK, TORCH_PORT, Claim
+from commcheck._base import LOOPBACK, TORCH_PORT, Claim, launcher
 from commcheck._cli.bench.findings import MISSING_RANK, USAGE, Abort
 from commcheck._cli.bench.launch import mpi
 from commcheck._cli.bench.placement import Placement

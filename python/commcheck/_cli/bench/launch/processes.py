@@ -11,9 +11,7 @@ from multiprocessing.context import ForkProcess
 
 import psutil
 
-from commcheck._base import launcher
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import start_thread
+from commcheck._base import Deadline, launcher, start_thread
 from commcheck._cli.bench.findings import USAGE, Abort
 from commcheck._cli.bench.launch import discovery
 from commcheck._cli.bench.launch.diagnosis import REPORT_SECONDS

@@ -9,8 +9,7 @@ import os
 import signal
 import sys
 
-from commcheck._base.text import name_exception
-from commcheck._base.threads import start_thread
+from commcheck._base import name_exception, start_thread
 from commcheck._cli.bench import findings
 from commcheck._cli.bench.findings import Abort, BenchFinding
 from commcheck._cli.bench.launch.discovery import NO_LAUNCHER

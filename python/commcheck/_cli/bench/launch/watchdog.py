@@ -14,9 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.launcher import LOOPBACK
-from commcheck._base.threads import start_thread
+from commcheck._base import LOOPBACK, Deadline, start_thread
 from commcheck._cli.bench import findings
 from commcheck._cli.bench.findings import BenchFinding
 from commcheck._cli.bench.heartbeat import Heartbeat
@@ -24,7 +22,7 @@ from commcheck._cli.bench.launch.diagnosis import REPORT_SECONDS, Ending, Heartb
 from commcheck._cli.bench.measure.coordinator import NEVER, read
 from commcheck._cli.bench.measure.progress import RankProgress
 from commcheck._cli.bench.placement import Placement
-from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol import seal, unseal
 
 _TICK_SECONDS = 0.2
 _GRACE_SECONDS = 2.0

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from commcheck._cli.bench.findings import ERROR, Abort
 from commcheck._cli.bench.placement import Placement
-from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol import seal, unseal
 
 # The watchdog ends a wait, and can say why; torch's own time-outs must not come first.
 NEVER = timedelta(days=7)

@@ -10,9 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from commcheck._base.settings import host_id, nccl_file_settings, nccl_shares_gpus
-from commcheck._base.text import name_ranks, name_some, ranks_by_value
-from commcheck._base.version import __version__
+from commcheck._base import (
+    __version__,
+    host_id,
+    name_ranks,
+    name_some,
+    nccl_file_settings,
+    nccl_shares_gpus,
+    ranks_by_value,
+)
 from commcheck._cli.bench.findings import ERROR, USAGE, Abort
 from commcheck._cli.bench.measure import memory
 from commcheck._cli.bench.measure.coordinator import NEVER, Coordinator

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import commcheck
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck._cli.bench.latencies import Latencies
 from commcheck._cli.bench.measure import memory
 from commcheck._cli.bench.measure.calls import CallBuilder, TimedCall

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline
 from commcheck._cli.bench.latencies import Latencies, RankSummary
 from commcheck._cli.bench.measure import join, memory
 from commcheck._cli.bench.measure.coordinator import Coordinator

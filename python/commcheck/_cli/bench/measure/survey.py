@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from commcheck._base.text import ranks_by_value
+from commcheck._base import ranks_by_value
 from commcheck._cli.bench.results import End, Member, Pair, PairLink, Pairs
 
 _FIRST_REPEATS = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from commcheck._base.text import clip
+from commcheck._base import clip
 from commcheck._cli.bench.findings import USAGE, Abort
 from commcheck._cli.bench.plan import BenchPlan, Case
 from commcheck._cli.bench.results import FORMAT, VERSION

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from commcheck._base.text import name_ranks
+from commcheck._base import name_ranks
 from commcheck._cli.bench.findings import GATE, WRONG_DATA, BenchFinding
 from commcheck._cli.bench.plan import MIB, PLAIN
 from commcheck._cli.bench.report.baseline import Baseline

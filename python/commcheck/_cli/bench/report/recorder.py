@@ -9,8 +9,7 @@ from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
-from commcheck._base import clock
-from commcheck._base.text import name_exception
+from commcheck._base import clock, name_exception
 from commcheck._cli.bench.findings import ERROR, USAGE, BenchFinding, exit_status
 from commcheck._cli.bench.latencies import RankSummary
 from commcheck._cli.bench.options import NCCL_TESTS, BenchOptions

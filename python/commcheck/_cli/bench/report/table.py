@@ -1,6 +1,6 @@
 """The default output."""
 
-from commcheck._base.text import name_ranks, ranks_by_value
+from commcheck._base import name_ranks, ranks_by_value
 from commcheck._cli.bench.latencies import RankSummary
 from commcheck._cli.bench.plan import CHECKED, PLAIN, BenchPlan, Case
 from commcheck._cli.bench.report.terminal import Terminal

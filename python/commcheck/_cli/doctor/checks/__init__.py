@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
 
-from commcheck._base.text import name_ranks
+from commcheck._base import name_ranks
 from commcheck._cli.doctor.checks import (
     directories,
     environment,

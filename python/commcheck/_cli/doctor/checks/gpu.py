@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from commcheck._base.settings import nccl_shares_gpus
+from commcheck._base import nccl_shares_gpus
 from commcheck._cli.doctor.facts import Facts, JobFacts, group_by
 from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, some
 

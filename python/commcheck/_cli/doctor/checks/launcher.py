@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from commcheck._base.launcher import ENVIRONMENT, TORCHRUN
+from commcheck._base import ENVIRONMENT, TORCHRUN
 from commcheck._cli.doctor.facts import Facts, JobFacts, Section
 from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding
 

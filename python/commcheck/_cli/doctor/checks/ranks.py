@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from commcheck._base.text import name_ranks
+from commcheck._base import name_ranks
 from commcheck._cli.doctor.facts import JobFacts, group_by
 from commcheck._cli.doctor.findings import FAILURE, WARNING, DoctorFinding, name_members, some
 

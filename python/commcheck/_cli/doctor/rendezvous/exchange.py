@@ -9,8 +9,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from commcheck._base import clock
-from commcheck._base.deadline import Deadline
+from commcheck._base import Deadline, clock
 from commcheck._cli.doctor.deadline import TRANSIT, VERDICT_GRACE, RunDeadline
 from commcheck._cli.doctor.facts import Facts
 from commcheck._cli.doctor.redact import redact

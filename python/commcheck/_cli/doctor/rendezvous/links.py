@@ -4,8 +4,7 @@ import contextlib
 import os
 import socket
 
-from commcheck._base.deadline import Deadline
-from commcheck._base.threads import start_thread
+from commcheck._base import Deadline, start_thread
 from commcheck._cli.doctor.facts import Facts, JobFacts, Section, group_by
 from commcheck._cli.doctor.interfaces import backend_addresses, is_loopback
 from commcheck._cli.doctor.rendezvous.master import connect_failure

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from commcheck._native.guard import Route, Signer
-from commcheck._torch.dispatch import caller_of_backward, is_capturing
 from commcheck._torch.dynamo import untraced
-from commcheck._torch.operators import OPERATORS, Dispatched, Reader
+from commcheck._torch.interception.dispatch import caller_of_backward, is_capturing
+from commcheck._torch.interception.operators import OPERATORS, Dispatched, Reader
 
 Launch = Callable[[], dist.Work | None]
 # By signature: what to call with the arguments.

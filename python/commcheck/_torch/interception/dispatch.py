@@ -1,7 +1,4 @@
-"""The guard's adapter to torch: the private APIs that it needs beside those of `kernels`.
-
-This imports torch, so it is imported only once the guard starts.
-"""
+"""The private APIs that the guard needs beside those of `kernels`."""
 
 import contextlib
 import functools

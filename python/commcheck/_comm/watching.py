@@ -5,9 +5,7 @@ import os
 import threading
 
 from commcheck import _torch
-from commcheck._base.exit import at_exit
-from commcheck._base.threads import start_thread
-from commcheck._base.timings import timings
+from commcheck._base import at_exit, start_thread, timings
 from commcheck._comm.registry import current_registry
 
 _thread: threading.Thread | None = None
