@@ -24,7 +24,7 @@ cuda-spills-oldest:
 # Also runs the kernel's source on the CPU over more than 4 GiB.
 cuda-check: install cuda-spills
 	$(BIN)/python -c 'import commcheck._native_cuda'
-	$(BIN)/python -m pytest tests/buffers/slow_kernel_on_cpu.py
+	$(BIN)/python -m pytest --numprocesses 2 tests/buffers/slow_kernel_on_cpu.py
 
 GPU_STEPS := test-gpu-kernel bench-gpu-kernel test-gpu-collectives test-gpu-sanitizer \
   bench-gpu-collectives
