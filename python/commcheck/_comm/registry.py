@@ -23,7 +23,7 @@ from commcheck._comm import call_status
 from commcheck._comm.communicator import Communicator
 from commcheck._protocol import Answer, Question
 from commcheck._rounds import Bootstrap, Reservation, reserve_stores
-from commcheck._status import Watcher, termination
+from commcheck._status import Watcher, findings, termination
 from commcheck._store import Connection, StoreClient
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Registry:
             client = StoreClient(_torch.store_of(default), on_end=_fail_over)
             who = process.identify(_last_closed)
             self.watcher = Watcher(client, default.rank(), default.size(), who, self)
+            findings.start(self.watcher)
             self._sigterm = termination.SigtermListener(self.watcher)
         _when_freed(default, self.close, "destroyed its process group")
 
@@ -66,6 +67,7 @@ class Registry:
                 return
             for hook in hooks.before_close:
                 hook()
+            findings.flush()
             _registry, _last_closed = None, process.uptime()
             exit_reason = stacks.name_departure(verb)
             comms = list(communicators.values())

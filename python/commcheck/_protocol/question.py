@@ -13,6 +13,7 @@ class Question(TypedDict, total=False):
     show: tuple[str, str]  # a report for this rank's log, and where it has been written already
     leaving: tuple[int, str]  # the store's host, which is about to end it, and its exit reason
     within: float  # the seconds for which that host will wait
+    record: bool  # the answer is for the rank's record, and so has its last fields too
     guard: dict[str, Any]
 
 
@@ -28,3 +29,4 @@ class Answer(TypedDict, total=False):
     destroyed: bool  # whether its default group is gone
     neighbours: list[tuple[int, str | None]]  # the ranks of its machine that are not running
     guard: dict[str, Any]  # added through `hooks.on_question`
+    lateness: Sequence[Any]  # a `Lateness`, added in the same way

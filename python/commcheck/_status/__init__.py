@@ -11,6 +11,9 @@ from commcheck._status.absence_report import (
     write_report,
 )
 from commcheck._status.diagnosis import Certainty, Diagnosis, RankStatus, Wait
+from commcheck._status.job import findings
+from commcheck._status.job.model import JobFinding, JobReport, Lateness, RankRecord, RecordedCall
+from commcheck._status.job_id import Job
 from commcheck._status.polling import WaitingCall, investigate
 from commcheck._status.store_loss import host_left, report_store_loss, store_lost
 from commcheck._status.termination import TERMINATED
@@ -20,8 +23,14 @@ __all__ = [
     "TERMINATED",
     "Certainty",
     "Diagnosis",
+    "Job",
+    "JobFinding",
+    "JobReport",
+    "Lateness",
     "Presence",
+    "RankRecord",
     "RankStatus",
+    "RecordedCall",
     "Stall",
     "Wait",
     "WaitingCall",
@@ -29,6 +38,7 @@ __all__ = [
     "Watcher",
     "describe_rank",
     "diagnosis",
+    "findings",
     "first_rank",
     "host_left",
     "investigate",

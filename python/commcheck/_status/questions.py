@@ -16,6 +16,7 @@ class Registration(NamedTuple):
     mailbox: str  # new for each init_process_group
     exit_reason: str  # why nobody will answer any more
     answer: Answer  # the one left with the exit reason; else see `ask`
+    job: str = ""
 
 
 def register(store: Connection, rank: int, registration: Registration) -> None:
@@ -26,8 +27,9 @@ def register(store: Connection, rank: int, registration: Registration) -> None:
 def read_registration(store: Connection, rank: int) -> Registration | None:
     key = f"status/{rank}"
     match unseal(store.peek(key), key):
-        case [list(who), str(box), str(reason), dict(answer)] if len(who) == len(Identity._fields):
-            return Registration(Identity(*who), box, reason, cast(Answer, answer))
+        case [list(who), str(box), str(reason), dict(answer), str(job)]:
+            if len(who) == len(Identity._fields):
+                return Registration(Identity(*who), box, reason, cast(Answer, answer), job)
     return None
 
 

@@ -16,6 +16,7 @@ from commcheck._base import Deadline, Identity, clock, hooks, log, process, timi
 from commcheck._native import host
 from commcheck._protocol import Answer, Question, seal, unseal
 from commcheck._status import questions
+from commcheck._status.job_id import join_job, new_job
 from commcheck._status.questions import Registration
 from commcheck._store import Connection, StoreClient, StoreLost, mailbox
 
@@ -42,6 +43,7 @@ class Watcher:
         self.host_exit_reason = ""
         self.world_size = world_size
         self.watched = watched
+        self.job = new_job(client, world_size)  # the ranks' common one, once `registered`
         self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
@@ -103,7 +105,7 @@ class Watcher:
         if not with_stack:
             answer["stack"] = ""
         questions.register(
-            store, self.rank, Registration(self.who, self.mailbox, exit_reason, answer)
+            store, self.rank, Registration(self.who, self.mailbox, exit_reason, answer, self.job.id)
         )
 
     def hosts_store(self) -> bool:
@@ -132,7 +134,11 @@ class Watcher:
             self._serving = self.client.start(self._serve, dedicated=True)
 
     def _register(self, store: Connection) -> None:
-        questions.register(store, self.rank, Registration(self.who, self.mailbox, "", {}))
+        if not self.registered.is_set():
+            last = questions.read_registration(store, self.rank)
+            self.job = join_job(store, self.job, self.who, last.job if last else "")
+        registration = Registration(self.who, self.mailbox, "", {}, self.job.id)
+        questions.register(store, self.rank, registration)
         if self.hosts_store():
             store.set("hosted", b"by a rank")
         key = f"machine/{self.who.machine}"
