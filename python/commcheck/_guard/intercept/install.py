@@ -13,8 +13,10 @@ import torch
 from commcheck import _torch
 from commcheck._base import hooks, log, timings
 from commcheck._comm import current_registry
+from commcheck._guard.adapters import ddp
 from commcheck._guard.diagnose import start_up
 from commcheck._guard.intercept.call_plan import plan
+from commcheck._guard.intercept.labelling import label
 from commcheck._guard.intercept.messages import pass_message
 from commcheck._guard.intercept.rank_guard import RankGuard
 from commcheck._guard.model.groups import SIMULATED_BACKENDS
@@ -72,6 +74,7 @@ def _intercept() -> None:
     dispatch.intercept_new_groups(_on_new_group)
     dispatch.intercept_start_up(start_up.meeting, start_up.connecting)
     dispatch.follow_coalescing()
+    ddp.ADAPTER.attempt(ddp.follow, lambda wrapper, model: None)
     dispatch.after_default_group_changes(_follow_default_group)
     hooks.before_call.append(_on_checked_call)
     hooks.while_waiting.append(_interrupt_checked_call)
@@ -143,7 +146,9 @@ def _plan(call: Dispatched) -> CallPlan | None:
     if (guard := _active()) is None:
         return None
     try:
-        return plan(guard, call, locate(2))
+        site, labeller = label(guard, call, locate(2))
+        planned = plan(guard, call, site)
+        return planned and planned._replace(labeller=labeller, label=site.carries)
     except Exception as error:
         if not guard.coverage.contain(error):
             raise

@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from commcheck._base import clip, stacks
+from commcheck._guard.model.label import OBJECT, Label
 from commcheck._native import guard as native
 from commcheck._torch.interception import caller_of_backward
 
@@ -33,6 +34,19 @@ class Site(NamedTuple):
     blocking: bool  # whether this is `send` or `recv`, which launch as `isend` and `irecv` do
     from_autograd: bool  # whether C++ makes the call in a backward pass, as DDP does
     frames: object = None  # keeps their code, and so its id, in use
+    direct: bool = False  # whether the call comes through a function of torch.distributed
+    carries: Label | None = None
+    line: str = ""  # the text without what it carries
+
+    @property
+    def place(self) -> str:
+        return self.line or self.text
+
+    def carrying(self, label: Label | None) -> "Site":
+        if label is None:
+            return self
+        shown = self.text if label.kind == OBJECT else f"{self.text} for {label.text}"
+        return self._replace(text=shown, carries=label, line=self.text)
 
 
 _sites: dict[bytes, Site] = {}
@@ -95,7 +109,8 @@ def _describe(frames: list[FrameType]) -> Site:
     ]
     near, far = (zlib.crc32(ascii(facts).encode()) for facts in ([names, lines[0]], [names, lines]))
     from_autograd = codes[0].co_name == "_engine_run_backward"
-    return Site(clip(text, _LONGEST_CHAIN + 80), near << 32 | far, blocking, from_autograd, pinned)
+    text = clip(text, _LONGEST_CHAIN + 80)
+    return Site(text, near << 32 | far, blocking, from_autograd, pinned, in_c10d[0])
 
 
 def _chain(codes: list[CodeType]) -> str:

@@ -19,12 +19,20 @@ from commcheck._torch.interception.operators import OPERATORS, Dispatched, Reade
 
 Launch = Callable[[], dist.Work | None]
 # By signature: what to call with the arguments.
-_Routes = dict[bytes | None, Callable[..., Any]]
+_Routes = dict[object, Any]
 
 
 class CallPlan(NamedTuple):
     route: Route
     repeatable: bool  # for calls from the same place with like arguments
+    # Such calls may carry different things. Then each label has a route, and this finds the label.
+    labeller: Callable[[Any], object] | None = None
+    label: object = None
+    watch: Callable[[Dispatched, dist.Work], None] | None = None  # told of each launch
+
+
+class _ByLabel(NamedTuple):
+    labeller: Callable[[Any], object]
 
 
 class Handlers(NamedTuple):
@@ -84,15 +92,28 @@ def _learn(
     plan: CallPlan | None,
     launch: Callable[..., Any],
     keyset: Any,
+    read: Callable[[tuple[Any, ...]], Dispatched],
 ) -> Callable[..., Any]:
     if plan is None:
         return functools.partial(launch, keyset)
     run = functools.partial(plan.route.run, dist.Work.unbox, launch, keyset)
+    if plan.watch:
+        run = functools.partial(_run_watched, run, plan.watch, read)
     if plan.repeatable and key:
         if len(routes) >= _MOST_ROUTES:
             routes.clear()
-        routes[key] = run
+        if plan.labeller:
+            routes[key] = _ByLabel(plan.labeller)
+        routes[(key, plan.label) if plan.labeller else key] = run
     return run
+
+
+def _run_watched(run: Any, watch: Any, read: Any, *given: Any) -> Any:
+    result = run(*given)
+    boxed = result[-1] if type(result) is tuple else result
+    if boxed is not None and (work := dist.Work.unbox(boxed)) is not None:
+        watch(read(given), work)
+    return result
 
 
 def _collective_kernel(
@@ -105,6 +126,9 @@ def _collective_kernel(
     group_at, reduction_at = reader.group, reader.reduction
     method_of = _C.ScriptObject._get_method
 
+    def read(given: tuple[Any, ...]) -> Dispatched:
+        return reader.read(given, unbox_group(given[group_at]), None)
+
     @untraced
     def kernel(keyset: Any, *given: Any) -> Any:
         group = unbox_group(given[group_at])
@@ -116,9 +140,11 @@ def _collective_kernel(
             reduction = getattr(_overheard, "reduction", None)
         # The key set tells the tensors' kind of device and of layout.
         routes, key = _routes, sign(identity, id(group), reduction, keyset.raw_repr(), given)
-        if (run := routes.get(key)) is None or is_capturing():
+        if type(run := routes.get(key)) is _ByLabel:
+            run = routes.get((key, run.labeller(reader.first_tensor(given))))
+        if run is None or is_capturing():
             plan = handlers.plan(reader.read(given, group, reduction))
-            run = _learn(routes, key, plan, redispatch, keyset & _BELOW_GUARD)
+            run = _learn(routes, key, plan, redispatch, keyset & _BELOW_GUARD, read)
         return run(*given)
 
     return kernel

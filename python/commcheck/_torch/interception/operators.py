@@ -85,6 +85,10 @@ class Reader:
         self._async_op, self._timeout = index.get("async_op"), index.get("timeout")
         self._defaults = tuple(argument.default_value for argument in arguments)
 
+    def first_tensor(self, given: tuple[Any, ...]) -> torch.Tensor:
+        first: torch.Tensor = (self._inputs(given) or self._outputs(given))[0]
+        return first
+
     def read(
         self, given: tuple[Any, ...], group: dist.ProcessGroup, reduction: int | None
     ) -> Dispatched:
