@@ -11,11 +11,12 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 add_subdirectory(csrc/crc32c)
+add_subdirectory(csrc/reduce)
 
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
 file(GLOB guard_sources CONFIGURE_DEPENDS csrc/guard/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${host_sources} ${guard_sources} ${binding_sources})
-target_link_libraries(_native PRIVATE commcheck_crc32c rt)
+target_link_libraries(_native PRIVATE commcheck_crc32c commcheck_reduce rt)
 install(TARGETS _native DESTINATION commcheck)
 install(FILES python/commcheck-guard.pth DESTINATION .)

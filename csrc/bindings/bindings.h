@@ -31,5 +31,6 @@ void bind_crc32c(py::module_ module);
 void bind_guard(py::module_ module);
 void bind_guard_calls(py::module_ module);
 void bind_host(py::module_ module);
+void bind_reduce(py::module_ module);
 
 }  // namespace commcheck

@@ -1,0 +1,7 @@
+#include "reduce/loops.h"
+
+namespace commcheck::reduce {
+
+constexpr Variant kAvx512{"avx512", find};
+
+}  // namespace commcheck::reduce

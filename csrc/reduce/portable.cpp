@@ -1,0 +1,7 @@
+#include "reduce/loops.h"
+
+namespace commcheck::reduce {
+
+constexpr Variant kPortable{"portable", find};
+
+}  // namespace commcheck::reduce
