@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commcheck import _torch
+from commcheck._buffers.blocks import Index
 from commcheck._buffers.host_buffer import Bytes, HostBuffer
-from commcheck._native import host
+from commcheck._native import host, reduce
 
 
 class HostArray:
@@ -32,6 +34,19 @@ class HostArray:
         self.shape: tuple[int, ...] = array.shape
         self.itemsize: int = array.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes
+
+    def block(self, slices: Index) -> HostArray:
+        if not slices:
+            return self
+        block = object.__new__(type(self))
+        block.original, block.dtype, block.itemsize = self.original, self.dtype, self.itemsize
+        block._values = self._values[slices]
+        block.shape = block._values.shape
+        return block
+
     def values(self) -> NDArray[Any]:
         """A strided view whose items have the values' bytes."""
         if not _has_gaps(self._values.dtype):
@@ -43,14 +58,16 @@ class HostArray:
     def read(self) -> HostBuffer:
         return HostBuffer(flatten(self.values()))
 
-    def open(self) -> HostBuffer:
+    def require_writable(self) -> None:
         values = self._values
         if not values.flags.writeable:
             raise ValueError("the destination is read-only")
-        if self._is_packed():
-            return HostBuffer(flatten(values))
-        refuse_overlap(values.shape, values.strides, values.itemsize)
-        return HostBuffer(np.empty(values.nbytes, np.uint8))
+        if not values.flags.c_contiguous:
+            refuse_overlap(values.shape, values.strides, values.itemsize)
+
+    def open(self) -> HostBuffer:
+        self.require_writable()
+        return HostBuffer(flatten(self._values)) if self._is_packed() else self.scratch(self.nbytes)
 
     def commit(self, received: HostBuffer) -> None:
         values = self._values
@@ -63,6 +80,18 @@ class HostArray:
     def empty(self, shape: tuple[int, ...]) -> tuple[Any, HostBuffer]:
         result = np.empty(shape, self._values.dtype)
         return result, HostBuffer(flatten(result))
+
+    def scratch(self, size: int) -> HostBuffer:
+        return HostBuffer(np.empty(size, np.uint8))
+
+    def fold(self, op: str, out: HostBuffer, sources: Sequence[HostBuffer]) -> None:
+        if out.size:
+            reduce.fold(self.dtype, op, out.parts[0].data, [each.parts[0].data for each in sources])
+
+    def overwrite(self, opened: HostBuffer, values: HostBuffer) -> None:
+        if values is not opened:
+            opened.copy_from(values)
+        self.commit(opened)
 
 
 class HostTensor(HostArray):
@@ -86,11 +115,16 @@ class HostTensor(HostArray):
             return _memory_of(self.original.detach().resolve_conj().resolve_neg())
         return self._values
 
-    def open(self) -> HostBuffer:
+    def block(self, slices: Index) -> HostArray:
+        if slices and self._is_lazy():
+            return HostTensor(self.original.detach()[slices])
+        return super().block(slices)
+
+    def require_writable(self) -> None:
         # torch has no read-only flag, even for a tensor over a read-only mapping.
         if self._values.size and not host.is_writable(self.original.data_ptr()):
             raise ValueError("the destination is read-only")
-        return super().open()
+        super().require_writable()
 
     def commit(self, received: HostBuffer) -> None:
         super().commit(received)

@@ -37,8 +37,9 @@ class HostBuffer:
         return HostBuffer(*(part[max(start - at, 0) : stop - at] for part, at in within))
 
     def copy_from(self, source: HostBuffer) -> None:
-        (part,), (values,) = self.parts, source.parts  # as arrays give
-        part[:] = values
+        if self.size:
+            (part,), (values,) = self.parts, source.parts  # as arrays give
+            part[:] = values
 
     def tobytes(self) -> bytes:
         return b"".join(map(np.ndarray.tobytes, self.parts))

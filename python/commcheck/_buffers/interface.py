@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
+
+from commcheck._buffers.blocks import Index
 
 
 class Buffer(Protocol):
@@ -30,6 +33,15 @@ class Array(Protocol):
     itemsize: int
     gpu: Any  # a cuda.Gpu, or None in host memory
 
+    @property
+    def nbytes(self) -> int: ...
+
+    def block(self, slices: Index) -> Array:
+        """A view. It queues nothing."""
+
+    def require_writable(self) -> None:
+        """Raises what `open` would, without its copy."""
+
     def read(self) -> Buffer:
         """The values in row-major order; a copy only if they are laid out otherwise."""
 
@@ -41,3 +53,12 @@ class Array(Protocol):
 
     def empty(self, shape: tuple[int, ...]) -> tuple[Any, Buffer]:
         """A new array of the same library, dtype and device, and its memory."""
+
+    def scratch(self, size: int) -> Buffer:
+        """New bytes on the same device, for a whole number of items."""
+
+    def fold(self, op: str, out: Any, sources: Sequence[Any]) -> None:
+        """Combines buffers of this dtype from left to right. `out` may be one of them."""
+
+    def overwrite(self, opened: Any, values: Any) -> None:
+        """Makes the array show `values`, which may be the buffer `opened` that `open` gave."""

@@ -176,13 +176,16 @@ class Call:
         payload: bytes = b"",
         source: int = NOBODY,
         device: str | None = None,
+        op: str | None = None,
     ) -> Sequence[bytes]:
         """The call's first round. `root` and `source` are group ranks."""
         if self._bad_argument is not None:
             raise self._bad_argument
         comm = self.comm
         rank = None if root is None else comm.ranks[root]
-        signature = sign_call(self.name, rank, self.tag, dtype, shape, comm.lost_verdict, device)
+        signature = sign_call(
+            self.name, rank, self.tag, dtype, shape, comm.lost_verdict, device, op
+        )
         comm.lost_verdict = False
         return self.meet(signature, payload, source)
 

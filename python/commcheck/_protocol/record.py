@@ -45,9 +45,10 @@ def sign_call(
     shape: tuple[int | str, ...] | None,
     lost_verdict: bool,
     device: str | None = None,
+    op: str | None = None,
 ) -> bytes:
     compared = {"root": root, "tag": tag, "dtype": dtype, "shape": shape, "device": device}
-    return sign(call=call, **compared, lost_verdict=lost_verdict or None)
+    return sign(call=call, **compared, op=op, lost_verdict=lost_verdict or None)
 
 
 def as_tag(tag: Any) -> str | int:

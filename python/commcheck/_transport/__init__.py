@@ -3,9 +3,16 @@
 from commcheck._transport.gloo import GlooTransport, messages_of
 from commcheck._transport.interface import Digests
 from commcheck._transport.messages import Message, broadcast_message, gather_messages
-from commcheck._transport.plan import Move, Plan, plan_broadcast, plan_gather
+from commcheck._transport.plan import (
+    Move,
+    Plan,
+    plan_all_to_all,
+    plan_broadcast,
+    plan_gather,
+    plan_scatter,
+)
 from commcheck._transport.shared_memory import SharedMemoryTransport
-from commcheck._transport.transfer import Buffers, record_room, transfer
+from commcheck._transport.transfer import Buffers, record_room, run_locally, transfer
 
 __all__ = [
     "Buffers",
@@ -18,8 +25,11 @@ __all__ = [
     "broadcast_message",
     "gather_messages",
     "messages_of",
+    "plan_all_to_all",
     "plan_broadcast",
     "plan_gather",
+    "plan_scatter",
     "record_room",
+    "run_locally",
     "transfer",
 ]

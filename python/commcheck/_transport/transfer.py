@@ -1,7 +1,7 @@
 """One transfer: allocate, meet, move by the transport that suits, confirm."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from commcheck import _torch
 from commcheck._comm import Call
@@ -10,6 +10,8 @@ from commcheck._transport.confirmation import confirm
 from commcheck._transport.interface import Hop, Meet, Transport
 from commcheck._transport.plan import CollectiveName, Plan
 from commcheck._transport.routing import HostTransport
+
+T = TypeVar("T")
 
 # The Buffer that this rank's moves are slices of, and by sender, those that it receives in.
 Buffers: TypeAlias = tuple[Any, Mapping[int, Any]]
@@ -21,19 +23,26 @@ def record_room(call: Call, collective: CollectiveName) -> int:
 
 
 def transfer(
-    call: Call, plan: Plan, allocate: Callable[[], Buffers], meet: Meet, gpu: Any = None
+    call: Call,
+    plan: Plan,
+    allocate: Callable[[], Buffers],
+    meet: Meet,
+    gpu: Any = None,
+    hint: str = "",
 ) -> None:
     """Carries out `plan` on buffers in host memory, or on `gpu`.
 
     `allocate` runs before the round `meet`, so that a rank without the memory fails before any
-    other sends. On a GPU it runs on another thread, after the work that the stream holds.
+    other sends. On a GPU it runs on another thread, after the work that the stream holds. `hint`
+    tells the reader of a CorruptionError which bytes these are.
     """
     transport: Transport
     if gpu is not None:
         from commcheck._transport.gpu import prepare_cuda, run_alone
 
         if call.comm.size == 1:
-            return run_alone(call, gpu, allocate, meet)
+            run_alone(call, gpu, allocate, meet)
+            return
         transport = prepare_cuda(call, plan, gpu, lambda: _hops(call, plan, allocate()), meet)
     elif plan.longest <= record_room(call, plan.collective) and not plan.sliced:
         return _send_in_records(call, plan, allocate(), meet)
@@ -41,7 +50,16 @@ def transfer(
         hops = _hops(call, plan, allocate())
         meet(b"", NOBODY)
         transport = _host_transport(call, plan, hops)
-    confirm(call, plan, transport.run(), transport.hint)
+    confirm(call, plan, transport.run(), f"{hint} {transport.hint}".strip())
+
+
+def run_locally(call: Call, gpu: Any, work: Callable[[], T]) -> T:
+    """Work between transfers, which all ranks do. On a GPU it can block, so a round follows."""
+    if gpu is None:
+        return work()
+    from commcheck._transport.gpu import run_on_gpu
+
+    return run_on_gpu(call, gpu, work)
 
 
 def _hops(call: Call, plan: Plan, buffers: Buffers) -> list[Hop]:

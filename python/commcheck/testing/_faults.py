@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -38,7 +39,7 @@ class Fault:
     def _strike_at_start(self) -> bool:
         return False
 
-    def _strike_received(self, sender: int, data: memoryview) -> bool:
+    def _strike_received(self, sender: int, data: memoryview, earlier: Counter[int]) -> bool:
         return False
 
 
@@ -69,19 +70,25 @@ class DeadRank(Fault):
 
 @dataclass(frozen=True, kw_only=True)
 class FlippedBit(Fault):
-    """Flips a bit of the first bytes that the rank receives in the call, from `sender` if set."""
+    """Flips a bit of the first bytes that the rank receives in the call, from `sender` if set.
+
+    With `after`, that many bytes arrive intact first, so that a later step of the call is struck.
+    """
 
     sender: int | None = None
+    after: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_int("after", self.after, 0)
         if self.sender is not None:
             require_int("sender", self.sender, 0)
 
-    def _strike_received(self, sender: int, data: memoryview) -> bool:
-        if self.sender not in (None, sender) or not data.nbytes:
+    def _strike_received(self, sender: int, data: memoryview, earlier: Counter[int]) -> bool:
+        first = self.after - (earlier.total() if self.sender is None else earlier[sender])
+        if self.sender not in (None, sender) or data.nbytes <= first:
             return False
-        data.cast("B")[data.nbytes // 2] ^= 1
+        data.cast("B")[(first + data.nbytes) // 2] ^= 1
         return True
 
 
@@ -93,6 +100,7 @@ class ArmedFault:
         self._calls = 0
         self._due = False
         self._struck = False
+        self._received = Counter[int]()  # bytes in the call, by sender
         hooks.before_call.append(self._before_call)
 
     def _before_call(self, operation: str, group: object) -> None:
@@ -104,7 +112,8 @@ class ArmedFault:
 
     def damage(self, sender: int, data: memoryview) -> None:
         if self._due and not self._struck:
-            self._struck = self._fault._strike_received(sender, data)
+            self._struck = self._fault._strike_received(sender, data, self._received)
+            self._received[sender] += data.nbytes
 
     def require_struck(self) -> None:
         """A test whose fault never struck has tested no recovery, so it must not pass."""

@@ -81,8 +81,12 @@ def mark(device: int) -> Callable[[], bool]:
 
 
 def empty(like: Any, shape: tuple[int, ...]) -> Any:
-    with _on_device(like.device.id):
-        return cupy.empty(shape, like.dtype)
+    return empty_on(like.device.id, like.dtype, shape)
+
+
+def empty_on(device: int, dtype: Any, shape: tuple[int, ...]) -> Any:
+    with _on_device(device):
+        return cupy.empty(shape, dtype)
 
 
 def strides(array: Any) -> tuple[int, ...]:

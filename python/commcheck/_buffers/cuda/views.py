@@ -1,11 +1,15 @@
 """The `Array` and `Buffer` of CUDA arrays, on their own device and the current stream."""
 
+import copy
+import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, cast
 
 from commcheck._buffers import host
+from commcheck._buffers.blocks import Index
 from commcheck._buffers.cuda.library import ArrayLibrary
 
 
@@ -80,9 +84,29 @@ class CudaArray:
     def read(self) -> CudaBuffer:
         return self.gpu.bytes_of(self.original)
 
-    def open(self) -> CudaBuffer:
-        if self.original.nbytes:
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def block(self, slices: Index) -> "CudaArray":
+        if not slices:
+            return self
+        block, whole = copy.copy(self), self.original
+        if host.is_tensor(whole):
+            host.require_dense(whole)
+            whole = whole.detach()
+        block.original = whole[slices]
+        block.shape = tuple(block.original.shape)
+        return block
+
+    def require_writable(self) -> None:
+        if host.is_tensor(self.original):
+            host.require_dense(self.original)
+        if self.nbytes:
             host.refuse_overlap(self.shape, self.gpu.library.strides(self.original), self.itemsize)
+
+    def open(self) -> CudaBuffer:
+        self.require_writable()
         return self.read()
 
     def commit(self, received: CudaBuffer) -> None:
@@ -91,6 +115,24 @@ class CudaArray:
     def empty(self, shape: tuple[int, ...]) -> tuple[Any, CudaBuffer]:
         result = self.gpu.library.empty(self.original, shape)
         return result, self.gpu.bytes_of(result)
+
+    def scratch(self, size: int) -> CudaBuffer:
+        return self.empty((size // self.itemsize,))[1]
+
+    def fold(self, op: str, out: CudaBuffer, sources: Sequence[CudaBuffer]) -> None:
+        from commcheck._buffers.cuda.fold import fold  # imports torch
+
+        library, device, stream = self.gpu
+        if out.size:
+            with library.for_torch(device, stream):
+                flat, *operands = (library.as_tensor(each.flat()) for each in (out, *sources))
+                fold(self.dtype, op, flat, operands)
+
+    def overwrite(self, opened: CudaBuffer, values: CudaBuffer) -> None:
+        if values is not opened:
+            with opened.on_stream():
+                opened.copy_from(values)
+        opened.write_back()
 
 
 def library_of(array: Any) -> ArrayLibrary:

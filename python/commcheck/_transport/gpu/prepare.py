@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -16,6 +17,8 @@ from commcheck._transport.gpu.staging import StagedOnGpu, StagedOnHost
 from commcheck._transport.gpu.worker import GpuWorker
 from commcheck._transport.interface import Hop, Meet, Transport
 from commcheck._transport.plan import Plan
+
+T = TypeVar("T")
 
 
 def prepare_cuda(
@@ -45,10 +48,26 @@ def prepare_staged(call: Call, plan: Plan, hops: list[Hop]) -> Transport:
     return worker.prepare(lambda: StagedOnGpu(worker, plan, hops), partial(call.step, "stage"))
 
 
-def run_alone(call: Call, gpu: Gpu, allocate: Callable[[], object], meet: Meet) -> None:
+def run_alone(call: Call, gpu: Gpu, allocate: Callable[[], T], meet: Meet) -> T:
     """A group of one rank moves nothing, and has no time-out unless the user set one."""
     meet(b"", NOBODY)
     with gpu.library.on_stream(gpu.device, gpu.stream):
-        allocate()
+        result = allocate()
         deadline = Deadline(call.remaining) if call.timeout else None
         wait_for_gpu(gpu.library.mark(gpu.device), gpu.device, deadline)
+    return result
+
+
+def run_on_gpu(call: Call, gpu: Gpu, work: Callable[[], T]) -> T:
+    """Returns once every rank's GPU has finished what `work` queued."""
+    meet = partial(call.step, "compute")
+    if call.comm.size == 1:
+        return run_alone(call, gpu, work, meet)
+    worker = GpuWorker(call, gpu)
+
+    def work_and_wait() -> T:
+        result = work()
+        worker.drain("this call's own kernels")
+        return result
+
+    return worker.prepare(work_and_wait, meet)
