@@ -22,7 +22,7 @@ def test_every_collective_is_verified_beside_its_checked_call(bench):
     assert (run.report["version"], run.report["status"]) == (1, "healthy")
     results = run.report["results"]
     checked = {result["collective"] for result in results if result["variant"] == "checked"}
-    assert checked == {"broadcast", "gather", "all_gather", "barrier", "string"}
+    assert {result["collective"] for result in results} - checked == {"reduce", "sendrecv"}
     assert len({result["collective"] for result in results}) == 11
     factors = dict.fromkeys(
         ["gather", "scatter", "all_gather", "reduce_scatter", "all_to_all"], 2 / 3
@@ -100,8 +100,8 @@ def test_a_soak_catches_a_rare_fault_and_keeps_one_row(bench, tmp_path):
 
     soak = "--collective all_reduce -b 64 -e 64 -n 1 -w 0 --duration 200ms"
     run = bench(soak, prepare=prepare)
-    (result,) = run.report["results"]
-    assert (result["wrong"], result["wrong_ranks"]) == (1, [1])
+    result, checked = run.report["results"]
+    assert (result["wrong"], result["wrong_ranks"], checked["wrong"]) == (1, [1], 0)
     assert result["iterations"] > 1 and run.report["elapsed_s"] >= 0.2
     assert run.statuses == [1, 1]
 

@@ -25,14 +25,14 @@ COLLECTIVES = {
     "broadcast": Collective(rooted=True, checked=True),
     "gather": Collective(_all_but_own, rooted=True, split=True, checked=True),
     "all_gather": Collective(_all_but_own, split=True, checked=True),
-    "all_reduce": Collective(lambda ranks: 2 * _all_but_own(ranks), reduces=True),
-    "reduce_scatter": Collective(_all_but_own, reduces=True, split=True),
-    "all_to_all": Collective(_all_but_own, split=True),
+    "all_reduce": Collective(lambda ranks: 2 * _all_but_own(ranks), reduces=True, checked=True),
+    "reduce_scatter": Collective(_all_but_own, reduces=True, split=True, checked=True),
+    "all_to_all": Collective(_all_but_own, split=True, checked=True),
     "sendrecv": Collective(),
     "barrier": Collective(typed=False, checked=True),
     "string": Collective(rooted=True, typed=False, checked=True),
     "reduce": Collective(rooted=True, reduces=True),
-    "scatter": Collective(_all_but_own, rooted=True, split=True),
+    "scatter": Collective(_all_but_own, rooted=True, split=True, checked=True),
 }
 DEFAULT_COLLECTIVES = tuple(name for name in COLLECTIVES if name not in ("reduce", "scatter"))
 

@@ -76,7 +76,9 @@ def make_plan(workload: Workload, ranks: int, on_gpu: bool) -> BenchPlan:
 def variants(case: Case, workload: Workload) -> tuple[str, ...]:
     if workload.format == NCCL_TESTS:
         return PLAIN, IN_PLACE
-    return (PLAIN, CHECKED) if COLLECTIVES[case.collective].checked else (PLAIN,)
+    # NCCL truncates an average of integers, which a checked call refuses.
+    truncates = case.op == "avg" and not DATATYPES[case.dtype or "float"].floating
+    return (PLAIN, CHECKED) if COLLECTIVES[case.collective].checked and not truncates else (PLAIN,)
 
 
 def _sizes(workload: Workload, on_gpu: bool) -> list[int]:

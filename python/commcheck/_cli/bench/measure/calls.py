@@ -65,8 +65,11 @@ class CallBuilder:
 
     def scatter(self, iteration: int) -> TimedCall:
         whole = self._own(iteration, self._ranks).view(self._ranks, self._count)
-        part = self._space.blank(self._dtype, self._count)
         parts = list(whole) if self._rank == self._root else None
+        if self._variant == CHECKED:
+            call = self._checked(commcheck.safe_scatter, parts, self._root)
+            return TimedCall(call, partial(self._compare_part, iteration, self._root))
+        part = self._space.blank(self._dtype, self._count)
         call = partial(dist.scatter, part, parts, self._root)
         return TimedCall(call, self._compare(part, iteration, self._root, self._rank))
 
@@ -84,7 +87,10 @@ class CallBuilder:
 
     def all_reduce(self, iteration: int) -> TimedCall:
         buffer = self._own(iteration)
-        call = partial(dist.all_reduce, buffer, self._op)
+        if self._variant == CHECKED:
+            call = self._checked(commcheck.safe_all_reduce, buffer, self._op)
+        else:
+            call = partial(dist.all_reduce, buffer, self._op)
         return TimedCall(call, self._compare(buffer, iteration))
 
     def reduce(self, iteration: int) -> TimedCall:
@@ -94,6 +100,9 @@ class CallBuilder:
 
     def reduce_scatter(self, iteration: int) -> TimedCall:
         whole = self._own(iteration, self._ranks)
+        if self._variant == CHECKED:
+            call = self._checked(commcheck.safe_reduce_scatter, whole, self._op)
+            return TimedCall(call, partial(self._compare_part, iteration, 0))
         if self._variant == IN_PLACE:
             part = whole.view(self._ranks, self._count)[self._rank]
         else:
@@ -104,6 +113,10 @@ class CallBuilder:
 
     def all_to_all(self, iteration: int) -> TimedCall:
         whole = self._own(iteration, self._ranks)
+        if self._variant == CHECKED:
+            sent = list(whole.view(self._ranks, self._count))
+            call = self._checked(commcheck.safe_all_to_all, sent)
+            return TimedCall(call, lambda got: self._compare_part(iteration, 0, torch.stack(got)))
         parts = self._space.blank(self._dtype, self._ranks, self._count)
         call = partial(dist.all_to_all_single, parts.view(-1), whole)
         return TimedCall(call, self._compare(parts, iteration, slot=self._rank))
@@ -155,6 +168,10 @@ class CallBuilder:
 
     def _compare_list(self, iteration: int, parts: list[torch.Tensor]) -> int:
         return self._expected.count_wrong(torch.stack(parts), iteration)
+
+    def _compare_part(self, iteration: int, sender: int, part: torch.Tensor) -> int:
+        """With this rank's slot of what `sender` has."""
+        return self._expected.count_wrong(part, iteration, sender, self._rank * self._count)
 
     def _at_root(self, count_wrong: Callable[[Any], int]) -> Callable[[Any], int]:
         return count_wrong if self._rank == self._root else _nothing_received
