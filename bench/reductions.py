@@ -100,19 +100,19 @@ def kernels() -> None:
         return f"{a.nbytes * 100 / min(timeit.repeat(work, number=100, repeat=15)) / 1e9:6.1f} GB/s"
 
     def separately() -> object:
-        return crc32c.extend(a), crc32c.extend(b), crc32c.extend(np.add(a, b, out))
+        return crc32c.extend(b), np.add(a, b, out)
 
     alone, with_checksums = rate(lambda: np.add(a, b, out)), rate(separately)
-    print(f"{'kernel, NumPy, float32':<34}{alone}   with three checksums{with_checksums}")
+    print(f"{'kernel, NumPy, float32':<34}{alone}   with an operand's CRC{with_checksums}")
     for variant in reduce.variants():
         reduce.use_variant(variant)
         for dtype in ("float32", "bfloat16", "float16"):
             alone, with_checksums = (
                 rate(lambda: reduce.fold(dtype, "sum", out, [a, b], checked))  # noqa: B023
-                for checked in (False, True)
+                for checked in ((), (1,))
             )
             name = f"kernel, {variant}, {dtype}"
-            print(f"{name:<34}{alone}   with three checksums{with_checksums}", flush=True)
+            print(f"{name:<34}{alone}   with an operand's CRC{with_checksums}", flush=True)
 
 
 def main() -> None:

@@ -27,5 +27,17 @@ struct Lanes128 {
   }
 };
 
+#if defined(__VPCLMULQDQ__)
+struct Lanes256 {
+  using Vector = long long __attribute__((vector_size(32)));
+  static Vector factors(uint32_t low, uint32_t high) { return Vector{low, high, low, high}; }
+  static Vector from_state(uint32_t state) { return Vector{state}; }
+  static Vector fold(Vector lanes, Vector factors, Vector to) {
+    return _mm256_clmulepi64_epi128(lanes, factors, 0x00) ^ to ^
+           _mm256_clmulepi64_epi128(lanes, factors, 0x11);
+  }
+};
+#endif
+
 }  // namespace
 }  // namespace commcheck::crc32c

@@ -24,6 +24,15 @@ std::vector<const Variant*> supported() {
 
 std::atomic<const Variant*> current{supported().front()};
 
+Kernel::AddChecked find_add_checked([[maybe_unused]] std::string_view dtype) {
+#if defined(__x86_64__)
+  if (current == &kPortable || !__builtin_cpu_supports("vpclmulqdq")) return nullptr;
+  if (dtype == "float32" || dtype == "complex64") return kAddCheckedFloat32;
+  if (dtype == "float64" || dtype == "complex128") return kAddCheckedFloat64;
+#endif
+  return nullptr;
+}
+
 }  // namespace
 
 std::optional<Kernel> find_kernel(std::string_view dtype, std::string_view op) {
@@ -34,7 +43,8 @@ std::optional<Kernel> find_kernel(std::string_view dtype, std::string_view op) {
                                                       {"max", Op::kMax}};
   for (const auto& [name, code] : kOps) {
     if (name != op) continue;
-    const Kernel kernel = current.load()->find(std::string(dtype).c_str(), code);
+    Kernel kernel = current.load()->find(std::string(dtype).c_str(), code);
+    if (code == Op::kSum || code == Op::kAvg) kernel.add_checked = find_add_checked(dtype);
     if (kernel.combine != nullptr) return kernel;
   }
   return std::nullopt;

@@ -68,10 +68,19 @@ void fold_block(const Kernel& kernel, const Source* sources, size_t count,
   char* const out = static_cast<char*>(destination.data) + offset;
   char* const last = widened || destination.crc != nullptr ? total : out;
 
-  const void* result = fetch(sources[0], total);
+  const bool fused = kernel.add_checked != nullptr && size % 128 == 0;
+  // The first sum commutes, and only its second operand can be checked on the way.
+  const bool swapped = fused && count > 1 && sources[1].crc == nullptr;
+  const void* result = fetch(sources[swapped], total);
   for (size_t i = 1; i < count; ++i) {
     char* const to = i + 1 == count ? last : total;
-    kernel.combine(to, result, fetch(sources[i], operand), wide_size);
+    const Source& next = sources[i == 1 && swapped ? 0 : i];
+    if (fused && next.crc != nullptr) {
+      const char* const data = static_cast<const char*>(next.data) + offset;
+      *next.crc = kernel.add_checked(*next.crc, to, result, data, size);
+    } else {
+      kernel.combine(to, result, fetch(next, operand), wide_size);
+    }
     result = to;
   }
   if (kernel.divide != nullptr && count > 1) kernel.divide(last, wide_size, count);

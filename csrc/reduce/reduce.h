@@ -15,12 +15,16 @@ struct Kernel {
   using Combine = void (*)(void* out, const void* first, const void* second, size_t bytes);
   using Convert = void (*)(void* out, const void* in, size_t count);
   using Divide = void (*)(void* values, size_t bytes, size_t divisor);
+  // Returns `crc` extended by `checked`. `bytes` is a multiple of 128.
+  using AddChecked = uint32_t (*)(uint32_t crc, void* out, const void* other, const void* checked,
+                                  size_t bytes);
 
   size_t itemsize;
   Combine combine;
   Divide divide = nullptr;  // for an average
   size_t narrow_size = 0;   // the bytes of a float that is combined as a float32
   Convert widen = nullptr, narrow = nullptr;
+  AddChecked add_checked = nullptr;  // for the commonest sums, where the processor allows
 };
 
 // `dtype` is torch's and NumPy's name, and `op` is "sum", "avg", "prod", "min" or "max". Empty if

@@ -15,5 +15,6 @@ struct Variant {
 };
 
 extern const Variant kPortable, kAvx2, kAvx512;
+extern const Kernel::AddChecked kAddCheckedFloat32, kAddCheckedFloat64;
 
 }  // namespace commcheck::reduce

@@ -110,9 +110,21 @@ def test_checksums_in_place_and_unaligned(case, ranks, count, shift, data):
     want = folded(*case, sources)
     shifted = [np.concatenate([np.zeros(shift, "u1"), source])[shift:] for source in sources]
     out = data.draw(st.sampled_from([*shifted, np.empty_like(want)]))
-    crcs = reduce.fold(*case, out, shifted, checked=True)
+    checked = data.draw(st.lists(st.integers(0, ranks), unique=True))
+    crcs = reduce.fold(*case, out, shifted, checked)
     assert out.tobytes() == want.tobytes()
-    assert crcs == [crc32c.extend(each) for each in [*sources, want]]
+    assert crcs == [crc32c.extend([*sources, want][index]) for index in checked]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sum_has_the_same_bits_whichever_operands_are_checked(dtype):
+    sources = any_bits(dtype, 3, 20_011)
+    want = folded(dtype, "avg", sources)
+    for checked in ([0], [1], [2], [0, 2], [0, 1, 2, 3]):
+        operands = [source.copy() for source in sources]
+        crcs = reduce.fold(dtype, "avg", operands[1], operands, checked)
+        assert operands[1].tobytes() == want.tobytes()
+        assert crcs == [crc32c.extend([*sources, want][index]) for index in checked]
 
 
 def test_flushing_subnormals_on_one_rank_changes_nothing():

@@ -84,7 +84,8 @@ def declare_lost(call: Call, error: BaseException) -> None:
     """A retry would add partial sums, so there must be none."""
     if isinstance(error, CommCheckError):
         error.args = (f"{error}\n  {_LOST}",)
-        call.comm.break_with(error)
-        call.comm.rounds.leave(f"lost its input in {call.title}")
+        if error.group_usable:
+            call.comm.break_with(error)
+            call.comm.rounds.leave(f"lost its input in {call.title}")
     elif hasattr(error, "add_note"):  # an interrupt, with which the call has left the group
         error.add_note(f"{call.title}: {_LOST}")
