@@ -13,7 +13,7 @@ find_package(pybind11 CONFIG REQUIRED)
 add_subdirectory(csrc/crc32c)
 add_subdirectory(csrc/reduce)
 
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp csrc/calls/*.cpp)
 file(GLOB guard_sources CONFIGURE_DEPENDS csrc/guard/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${host_sources} ${guard_sources} ${binding_sources})

@@ -49,6 +49,7 @@ def strike(signal_number):
 
 def in_transfer(action):
     """Runs `action` when this rank's next transfer has begun to move."""
+    hooks.before_call.append(lambda *_: None)  # a native call may never come to `Call.move`
     move = Call.move
 
     def struck(call, part, done):

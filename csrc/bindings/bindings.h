@@ -27,6 +27,7 @@ class Bytes {
   Py_buffer buffer_;
 };
 
+void bind_calls(py::module_ module);
 void bind_crc32c(py::module_ module);
 void bind_guard(py::module_ module);
 void bind_guard_calls(py::module_ module);

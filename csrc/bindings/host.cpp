@@ -106,6 +106,7 @@ void bind_host(py::module_ module) {
       METH_NOARGS, nullptr};
   module.attr("running_time") =
       py::reinterpret_steal<py::object>(PyCFunction_New(&running_time, nullptr));
+  module.def("fingerprint", &host::fingerprint);
   module.def("is_writable", &host::is_writable);
   module.def("delay_death", &host::delay_death);
   module.def("let_die", &host::let_die);

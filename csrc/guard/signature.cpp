@@ -1,7 +1,5 @@
 #include "guard/signature.h"
 
-#include <frameobject.h>
-
 #include <utility>
 
 namespace commcheck::guard {
@@ -26,14 +24,6 @@ py::object intern(const char* name) { return own(PyUnicode_InternFromString(name
 
 bool is_a(py::handle object, py::handle type) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
-}
-
-int last_instruction(PyFrameObject* frame) {
-#if PY_VERSION_HEX >= 0x030B0000
-  return PyFrame_GetLasti(frame);
-#else
-  return frame->f_lasti;
-#endif
 }
 
 }  // namespace

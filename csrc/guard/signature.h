@@ -2,12 +2,22 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+// After Python.h.
+#include <frameobject.h>
 
 #include <string>
 
 namespace commcheck::guard {
 
 namespace py = pybind11;
+
+inline int last_instruction(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(frame);
+#else
+  return frame->f_lasti;
+#endif
+}
 
 // The key of the stack has this much for each frame.
 constexpr size_t kBytesPerFrame = 2 * sizeof(int64_t);

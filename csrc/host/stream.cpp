@@ -32,7 +32,7 @@ bool Stream::all_have_read(const Channel& channel, size_t piece) const {
 }
 
 bool Stream::ready(const Channel& channel) const {
-  if (finished(channel)) return false;
+  if (is_moved(channel)) return false;
   const size_t done = channel.pieces_done;
   if (channel.writer != rounds_.own()) {
     const Seat& seat = rounds_.seat(channel.writer);
@@ -41,7 +41,7 @@ bool Stream::ready(const Channel& channel) const {
            passed(seat.produced.load(), done);
   }
   if (in_ring_ != nullptr && in_ring_ != &channel) {
-    return finished(*in_ring_) && all_have_read(*in_ring_, in_ring_->pieces_done - 1);
+    return is_moved(*in_ring_) && all_have_read(*in_ring_, in_ring_->pieces_done - 1);
   }
   return done < kRingPieces || all_have_read(channel, done - kRingPieces);
 }
@@ -72,13 +72,25 @@ void Stream::move_piece(Channel& channel) {
   ring(rounds_.bell());
 }
 
+bool Stream::finished() const { return std::all_of(channels_.begin(), channels_.end(), is_moved); }
+
+void Stream::write_ahead() {
+  for (Channel& channel : channels_) {
+    if (channel.writer != rounds_.own()) continue;
+    while (channel.pieces_done < kRingPieces && ready(channel)) {
+      move_piece(channel);
+      if (rounds_.settled()) return;
+    }
+  }
+}
+
 bool Stream::pump(double seconds) {
   const auto deadline = after(seconds);
   const auto any_ready = [this] {
     return rounds_.closed() || std::any_of(channels_.begin(), channels_.end(),
                                            [this](const Channel& c) { return ready(c); });
   };
-  while (!std::all_of(channels_.begin(), channels_.end(), finished)) {
+  while (!finished()) {
     bool moved = false;
     for (Channel& channel : channels_) {
       if (!ready(channel)) continue;
@@ -91,6 +103,19 @@ bool Stream::pump(double seconds) {
     }
   }
   return true;
+}
+
+uint64_t fingerprint(size_t sender, size_t first_receiver, const std::vector<uint32_t>& digests) {
+  // SplitMix64's finalizer. It is one-to-one, so one changed digest always changes the result.
+  const auto mix = [](uint64_t word) {
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9;
+    word = (word ^ word >> 27) * 0x94D049BB133111EB;
+    return word ^ word >> 31;
+  };
+  constexpr uint64_t kStep = 0x9E3779B97F4A7C15;
+  uint64_t state = mix(kStep + (uint64_t{sender} << 32 | first_receiver));
+  for (const uint32_t digest : digests) state = mix(state + kStep + digest);
+  return state;
 }
 
 }  // namespace commcheck::host

@@ -33,10 +33,14 @@ class Stream {
 
   // Works for about `seconds`, or until the rounds are closed. Returns whether all is moved.
   bool pump(double seconds);
+  bool finished() const;
+  // Begins to write while the round before the stream is open. The last stream's readers are done,
+  // and nobody reads this one unless that round agrees.
+  void write_ahead();
   const std::vector<Channel>& channels() const { return channels_; }
 
  private:
-  static bool finished(const Channel& c) { return c.pieces_done * kPieceBytes >= c.size; }
+  static bool is_moved(const Channel& c) { return c.pieces_done * kPieceBytes >= c.size; }
   bool passed(uint64_t cursor, size_t piece) const;
   bool all_have_read(const Channel& channel, size_t piece) const;
   bool ready(const Channel& channel) const;
@@ -47,5 +51,8 @@ class Stream {
   std::vector<Channel> channels_;
   const Channel* in_ring_ = nullptr;  // the channel that this rank has last written to
 };
+
+// Stands for the digests of one move in the sum that confirms a transfer.
+uint64_t fingerprint(size_t sender, size_t first_receiver, const std::vector<uint32_t>& digests);
 
 }  // namespace commcheck::host

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from commcheck import MismatchError, MissingRankError, safe_broadcast_str
-from commcheck._base import hooks
-from commcheck._comm import small_broadcast
+from commcheck import MismatchError, safe_broadcast_str
 from settings import EVERYWHERE, on
 
 TEXTS = [
@@ -52,20 +50,6 @@ def test_quick_and_ordinary_calls_mix_and_keep_count(rank):
         assert safe_broadcast_str(text, turn % 3, timeout=timeout, tag="t") == text
     with pytest.raises(MismatchError, match=r"\(call 301\): rank 2 disagrees on the root"):
         safe_broadcast_str("x", rank // 2)
-
-
-@pytest.mark.ranks(2)
-def test_ctrl_c_in_a_small_broadcast_leaves_the_group(rank):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    safe_broadcast_str("they have met")
-    hooks.before_call.clear()  # An inherited guard's would make every call an ordinary one.
-    if rank == 0:
-        small_broadcast.__globals__["public_call_site"] = interrupt
-    expected = KeyboardInterrupt if rank == 0 else MissingRankError
-    with pytest.raises(expected, match=r"(?s)rank 0.*KeyboardInterrupt" if rank else None):
-        safe_broadcast_str("text")
 
 
 @pytest.mark.ranks(2)

@@ -132,6 +132,7 @@ def test_a_payload_in_shared_memory():
         if rank == 0:
             data[3 * CHUNK :][:6] = list(b"needle")
         else:
+            hooks.before_call.append(lambda *_: None)  # so that the call is an ordinary one
             read = SharedMemoryTransport.run
 
             def damaged(*arguments):

@@ -1,7 +1,6 @@
 """What every layer needs. It imports neither torch nor NumPy."""
 
 from commcheck._base import clock, errors, hooks, launcher, log, process, settings, stacks
-from commcheck._base.clock import now
 from commcheck._base.deadline import Deadline
 from commcheck._base.errors import (
     CommCheckError,
@@ -12,7 +11,6 @@ from commcheck._base.errors import (
     SharedDirError,
 )
 from commcheck._base.exit import at_exit, cover_forked_exit, exit_with_failure, fail_at_exit
-from commcheck._base.hooks import before_call
 from commcheck._base.launcher import ENVIRONMENT, LOOPBACK, TORCH_PORT, TORCHRUN, Claim
 from commcheck._base.process import DEAD, RUNNING, STOPPED, Identity, boot_id
 from commcheck._base.settings import (
@@ -22,7 +20,7 @@ from commcheck._base.settings import (
     nccl_file_settings,
     nccl_shares_gpus,
 )
-from commcheck._base.stacks import frame_of, is_users, main_frame, public_call_site
+from commcheck._base.stacks import frame_of, is_users, main_frame
 from commcheck._base.text import (
     clip,
     message,
@@ -63,7 +61,6 @@ __all__ = [
     "Timeout",
     "__version__",
     "at_exit",
-    "before_call",
     "boot_id",
     "clip",
     "clock",
@@ -85,11 +82,9 @@ __all__ = [
     "name_some",
     "nccl_file_settings",
     "nccl_shares_gpus",
-    "now",
     "parse_duration",
     "parse_size",
     "process",
-    "public_call_site",
     "ranks_by_value",
     "settings",
     "stacks",

@@ -191,8 +191,7 @@ class Call:
 
     def step(self, name: str, payload: bytes = b"", source: int = NOBODY) -> Sequence[bytes]:
         """A further round. It returns once every rank has come this far without a failure."""
-        signature = sign_call(f"{self.name} [{name}]", None, self.tag, None, None, False)
-        return self.meet(signature, payload, source)
+        return self.meet(sign_step(self.name, name, self.tag), payload, source)
 
     def meet(self, signature: bytes, payload: bytes, source: int) -> Sequence[bytes]:
         comm = self.comm
@@ -304,6 +303,28 @@ class Call:
     def _leave(self, error: BaseException) -> None:
         """This rank no longer knows which round the others are in."""
         self.comm.leave(f"left {self.title} with {name_exception(error)}")
+
+
+class ResumedCall(Call):
+    """Continues a native call, which holds the communicator's turn and will call `__exit__`."""
+
+    def __init__(
+        self,
+        name: str,
+        comm: Communicator,
+        timeout: settings.Timeout,
+        tag: str | int | None,
+        site: bytes,
+        started: float,
+    ) -> None:
+        super().__init__(name, None, timeout, tag, comm)
+        self.site, self.started = site, started
+        self.number = comm.calls = comm.calls + 1
+        comm.active = self
+
+
+def sign_step(call: str, step: str, tag: str | int | None) -> bytes:
+    return sign_call(f"{call} [{step}]", None, tag, None, None, False)
 
 
 def own_call() -> Call | None:

@@ -1,3 +1,4 @@
+from . import calls as calls
 from . import crc32c as crc32c
 from . import guard as guard
 from . import host as host

@@ -4,8 +4,8 @@ from typing import Any
 
 from commcheck._base import Timeout
 from commcheck._comm import Call
-from commcheck._ops.pickling.pickler import dump, load
-from commcheck._transport import broadcast_message, gather_messages
+from commcheck._ops.native import DECLINED, native
+from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 
 
 def safe_broadcast_object(
@@ -17,6 +17,8 @@ def safe_broadcast_object(
     tag: str | int | None = None,
 ) -> Any:
     """Returns the `obj` of global rank `src` on every rank; on `src`, the object itself."""
+    if (result := native.safe_broadcast_object(obj, src, group, timeout, tag)) is not DECLINED:
+        return result
     with Call("safe_broadcast_object", group, timeout, tag) as call:
         return broadcast_object(call, call.group_rank_of(src, "src"), obj)
 
@@ -33,6 +35,8 @@ def safe_gather_object(
 
     The list follows the group's order.
     """
+    if (result := native.safe_gather_object(obj, dst, group, timeout, tag)) is not DECLINED:
+        return result
     with Call("safe_gather_object", group, timeout, tag) as call:
         return gather_objects(call, call.group_rank_of(dst, "dst"), obj) or None
 
@@ -41,22 +45,7 @@ def safe_all_gather_object(
     obj: Any, *, group: Any = None, timeout: Timeout = None, tag: str | int | None = None
 ) -> list[Any]:
     """Returns a copy of every rank's `obj` on every rank, in the group's order."""
+    if (result := native.safe_all_gather_object(obj, group, timeout, tag)) is not DECLINED:
+        return result
     with Call("safe_all_gather_object", group, timeout, tag) as call:
         return gather_objects(call, None, obj)
-
-
-def broadcast_object(call: Call, root: int, obj: Any) -> Any:
-    sending = root == call.comm.group_rank
-    message = broadcast_message(call, root, dump(obj) if sending else None)
-    result = obj if sending else load(message)
-    call.step("unpickle")
-    return result
-
-
-def gather_objects(call: Call, root: int | None, obj: Any) -> list[Any]:
-    """A rank's own entry is a copy too, as in torch: callers merge into the first entry."""
-    me = call.comm.group_rank
-    messages = gather_messages(call, root, dump(obj)) or []
-    results = [load(message, group_rank == me) for group_rank, message in enumerate(messages)]
-    call.step("unpickle")
-    return results

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from commcheck._base import MismatchError, Timeout, message
 from commcheck._comm import Call
-from commcheck._ops.objects import broadcast_object, gather_objects
+from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 from commcheck._ops.pickling.pickler import dump, load
 from commcheck._ops.sampling import ShardingError, order_of, shard_of
 from commcheck._transport import gather_messages

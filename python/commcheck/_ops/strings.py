@@ -4,12 +4,11 @@ import os
 from typing import Any
 
 from commcheck._base import Timeout
-from commcheck._comm import Call, small_broadcast
-from commcheck._protocol import ENCLOSED, MAX_PAYLOAD
+from commcheck._comm import Call
+from commcheck._ops.native import DECLINED, native
 from commcheck._transport import broadcast_message
 
 _EXACT = "surrogatepass"  # undecodable file names hold lone surrogates
-_SURELY_FITS = MAX_PAYLOAD // 4  # characters
 
 
 def safe_broadcast_str(
@@ -24,11 +23,8 @@ def safe_broadcast_str(
 
     `src` defaults to the group's first rank. A path comes back as a string.
     """
-    short = type(text) is str and len(text) <= _SURELY_FITS
-    note = ENCLOSED + text.encode("utf-8", _EXACT) if short else b""  # type: ignore[union-attr]
-    answer = small_broadcast("safe_broadcast_str", note, src, group, timeout, tag)
-    if answer is not None:
-        return answer.decode("utf-8", _EXACT)
+    if (result := native.safe_broadcast_str(text, src, group, timeout, tag)) is not DECLINED:
+        return result
     with Call("safe_broadcast_str", group, timeout, tag) as call:
         root = call.group_rank_of(src, "src")
         message = (_encode(text),) if root == call.comm.group_rank else None

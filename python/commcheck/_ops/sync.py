@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from commcheck._base import Timeout
 from commcheck._comm import Call, KeepaliveCall
-from commcheck._ops.objects import broadcast_object
+from commcheck._ops.pickling.collectives import broadcast_object
 from commcheck._ops.values import Digester, first_difference
 from commcheck._protocol import EVERYBODY, odd_ones_out
 

@@ -6,6 +6,7 @@ from commcheck._base import Timeout
 from commcheck._buffers import array_of
 from commcheck._comm import Call
 from commcheck._ops.arrays import broadcast, gather
+from commcheck._ops.native import DECLINED, native
 
 ArrayT = TypeVar("ArrayT")
 
@@ -23,6 +24,8 @@ def safe_broadcast(
     Ranks must agree on dtype, shape and kind of device, but not on strides. `src` defaults to the
     group's first rank. After an error the destination's contents are unspecified.
     """
+    if (result := native.safe_broadcast(tensor, src, group, timeout, tag)) is not DECLINED:
+        return result
     with Call("safe_broadcast", group, timeout, tag) as call:
         root, array = call.group_rank_of(src, "src"), array_of(tensor)
         received = broadcast(call, root, array)
@@ -44,6 +47,10 @@ def safe_gather(
 
     The list follows the group's order. With `ragged`, first dimensions may differ.
     """
+    if not ragged:
+        result = native.safe_gather(tensor, dst, group, timeout, tag)
+        if result is not DECLINED:
+            return result
     with Call("safe_gather", group, timeout, tag) as call:
         return gather(call, call.group_rank_of(dst, "dst"), array_of(tensor), ragged) or None
 
@@ -60,5 +67,9 @@ def safe_all_gather(
 
     With `ragged`, first dimensions may differ.
     """
+    if not ragged:
+        result = native.safe_all_gather(tensor, group, timeout, tag)
+        if result is not DECLINED:
+            return result
     with Call("safe_all_gather", group, timeout, tag) as call:
         return gather(call, None, array_of(tensor), ragged)

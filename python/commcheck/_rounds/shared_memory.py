@@ -29,7 +29,8 @@ class SharedMemoryRounds(Rounds):
         super().__init__(members)
         self._store = store
         self.host = host
-        self.posted: tuple[bytes, bytes] | None = None  # by small_broadcast, for `meet`
+        self.native: object = None  # what native calls keep of the group
+        self.posted: bytes | None = None  # the signature of a round that one leaves to `meet`
 
     def meet(
         self, waiter: Waiter, signature: bytes, payload: bytes, source: int
@@ -37,10 +38,10 @@ class SharedMemoryRounds(Rounds):
         host = self.host
         if self.posted is None:
             payloads = host.meet(signature, payload, waiter.site, source)
-        elif self.posted == (signature, payload):
+        elif self.posted == signature:
             self.posted = payloads = None
         else:
-            raise RuntimeError("an earlier checked call on this group was cut short")
+            raise RuntimeError("a checked call was cut short in the middle of a round")
         if payloads is None:
             if not waiter.wait(host.wait) and host.give_up():
                 return self._conclude(waiter)

@@ -1,5 +1,6 @@
 """Moves payloads between ranks that have agreed on a call, and confirms that they arrived."""
 
+from commcheck._transport.confirmation import confirm
 from commcheck._transport.gloo import GlooTransport, messages_of
 from commcheck._transport.interface import Digests
 from commcheck._transport.messages import Message, broadcast_message, gather_messages
@@ -23,6 +24,7 @@ __all__ = [
     "Plan",
     "SharedMemoryTransport",
     "broadcast_message",
+    "confirm",
     "gather_messages",
     "messages_of",
     "plan_all_to_all",

@@ -5,13 +5,13 @@ negative, so a healthy transfer adds up to zero. That keeps the round at eight b
 fault costs the further rounds that find the link and the bytes.
 """
 
-import hashlib
 import json
 import struct
 from collections.abc import Sequence
 
 from commcheck._base import CorruptionError, message, name_ranks, table_of
 from commcheck._comm import Call
+from commcheck._native import host
 from commcheck._protocol import EVERYBODY, TOTAL, total
 from commcheck._transport.interface import Digests
 from commcheck._transport.plan import Plan
@@ -41,8 +41,7 @@ def confirm(call: Call, plan: Plan, digests: Digests, hint: str) -> None:
 def _all_match(call: Call, digests: Digests) -> bool:
     me, balance = call.comm.group_rank, 0
     for (sender, receivers, _), row in digests.items():
-        packed = _pack([sender, receivers.start, *row])
-        fingerprint = int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+        fingerprint = host.fingerprint(sender, receivers.start, row)
         balance += fingerprint * (len(receivers) - (me in receivers) if sender == me else -1)
     return not total(call.step("confirm", (balance % 2**64).to_bytes(8, "little"), TOTAL))
 

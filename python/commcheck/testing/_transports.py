@@ -17,8 +17,9 @@ import torch
 
 from commcheck._buffers import Bytes, HostBuffer, as_tensor
 from commcheck._buffers.cuda import torch_arrays
-from commcheck._comm import Call, small_broadcast
+from commcheck._comm import Call
 from commcheck._native import host
+from commcheck._ops import ordinary_calls
 from commcheck._transport import (
     Digests,
     GlooTransport,
@@ -39,10 +40,10 @@ def damaged_transports(damage: Damage | None) -> Iterator[None]:
 
     Small payloads then take a transport too, instead of riding in a record.
     """
-    wrappers: dict[Any, Any] = {record_room: lambda *_: 0, small_broadcast: lambda *_: None}
+    wrappers: dict[Any, Any] = {record_room: lambda *_: 0}
     if damage is not None:
         wrappers |= {wrapper.__base__: wrapper for wrapper in _wrappers(damage)}
-    with ExitStack() as undo:
+    with ordinary_calls(), ExitStack() as undo:
         for real, wrapper in wrappers.items():
             _rebind(real.__name__, real, wrapper)
             undo.callback(_rebind, real.__name__, wrapper, real)

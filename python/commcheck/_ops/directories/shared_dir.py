@@ -24,7 +24,7 @@ from commcheck._base import (
 )
 from commcheck._comm import Call
 from commcheck._ops.directories import file_systems
-from commcheck._ops.objects import broadcast_object, gather_objects
+from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 from commcheck._protocol import EVERYBODY
 
 _PAUSE = 0.2

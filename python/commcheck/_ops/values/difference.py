@@ -9,7 +9,7 @@ import numpy as np
 
 from commcheck._base import MismatchError, clip, name_ranks, table_of
 from commcheck._comm import Call
-from commcheck._ops.objects import broadcast_object, gather_objects
+from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 from commcheck._ops.values.arrays import is_array
 from commcheck._ops.values.digests import ROW, Digester, items_of, name_step
 from commcheck._ops.values.display import name_path, show_elements, show_scalar
