@@ -16,7 +16,16 @@ from importlib import import_module
 import torch
 import torch.distributed as dist
 
-from commcheck import safe_all_gather, safe_barrier, safe_broadcast, safe_gather
+from commcheck import (
+    safe_all_gather,
+    safe_all_reduce,
+    safe_all_to_all,
+    safe_barrier,
+    safe_broadcast,
+    safe_gather,
+    safe_reduce_scatter,
+    safe_scatter,
+)
 from commcheck.testing import run_ranks
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
@@ -65,6 +74,30 @@ def compare_at(label: str, size: int) -> None:
         f"all_gather, {label}",
         lambda root: safe_all_gather(part),
         lambda root: dist.all_gather(slots, part),
+    )
+    parts = [part] * ranks
+    compare(
+        f"scatter, {label}",
+        lambda root: safe_scatter(parts, root),
+        lambda root: dist.scatter(slots[0], parts if root == rank else None, root),
+    )
+    compare(
+        f"all_to_all, {label}",
+        lambda root: safe_all_to_all(parts),
+        lambda root: dist.all_to_all(slots, parts),
+    )
+    floats = torch.zeros(size // 4 // ranks * ranks, device="cuda")
+    own = torch.zeros(len(floats) // ranks, device="cuda")
+    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    compare(
+        f"all_reduce, {label}",
+        lambda root: safe_all_reduce(floats),
+        lambda root: dist.all_reduce(floats),
+    )
+    compare(
+        f"reduce_scatter, {label}",
+        lambda root: safe_reduce_scatter(floats),
+        lambda root: reduce_scatter(own, floats),
     )
 
 

@@ -24,6 +24,8 @@ from commcheck.testing._transports import damaged_transports
 from waiting import Flags, is_stopped
 
 CALLS = ["str", "broadcast", "gather", "all_gather", "ragged", "object", "barrier"]
+BY_PARTS = ["reduce_scatter", "scatter", "all_to_all"]
+CALLS += ["all_reduce", *BY_PARTS]
 FAULTS = [None] * 8 + ["slow", "tag", "argument", "flip"]
 EDGES = [0, 1, 4095, 4096, 4097, 32768, 65536, 65537, 1 << 20, (1 << 20) + 1, (4 << 20) + 3]
 ERRORS = {
@@ -51,12 +53,22 @@ class Step:
         return np.random.default_rng([self.seed, rank]).bytes(size)
 
     def senders(self):
-        return [self.root] if self.call in ("str", "broadcast") else self.members
+        return [self.root] if self.call in ("str", "broadcast", "scatter") else self.members
 
     def expected(self, rank):
         if self.call == "barrier" or (self.call == "gather" and rank != self.root):
             return []
-        return [self.data(sender) for sender in self.senders()]
+        sent = [np.frombuffer(self.data(sender), np.uint8) for sender in self.senders()]
+        if self.call in BY_PARTS:
+            sent = [self.split(each)[self.members.index(rank)] for each in sent]
+        if "reduce" in self.call:
+            sent = [np.sum(sent, 0, np.uint8)]
+        return [each.tobytes() for each in sent]
+
+    def split(self, value):
+        if isinstance(value, torch.Tensor):
+            return value.tensor_split(len(self.members))
+        return np.array_split(value, len(self.members))
 
     def can_flip(self):
         """Whether the victim receives bytes from another rank."""
@@ -78,6 +90,12 @@ class Step:
         value = torch.from_numpy(array) if (self.seed + rank) % 3 else array
         if self.call == "broadcast":
             results = [commcheck.safe_broadcast(value, self.root, **options)]
+        elif "reduce" in self.call:
+            results = [getattr(commcheck, f"safe_{self.call}")(value, **options)]
+        elif self.call == "scatter":
+            results = [commcheck.safe_scatter(self.split(value), self.root, **options)]
+        elif self.call == "all_to_all":
+            results = commcheck.safe_all_to_all(self.split(value), **options)
         elif self.call == "gather":
             results = commcheck.safe_gather(value, self.root, **options) or []
         else:

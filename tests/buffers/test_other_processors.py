@@ -8,15 +8,15 @@ from buffers.cases import DATA, ROOT, build_folder, cpu_cases, oracle, require, 
 
 
 @functools.cache
-def build(arch):
+def build(arch, program="run_variants"):
     compiler = f"{arch}-linux-gnu-g++"
     require("cmake", compiler, f"qemu-{arch}")
     options = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": arch, "CXX_COMPILER": compiler}
     defines = [f"-DCMAKE_{name}={value}" for name, value in options.items()]
     with build_folder(arch) as folder:
         run("cmake", "-S", ROOT / "tests/buffers/native", "-B", folder, *defines)
-        run("cmake", "--build", folder, "--parallel", "2")
-    return folder / "run_variants"
+        run("cmake", "--build", folder, "--target", program, "--parallel", "2")
+    return folder / program
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def test_each_checked_call_is_one_graph_break(rank, tmp_path):
         "run_once": [int],
         "safe_all_gather": [torch.ones(1)],
         "safe_all_gather_object": [1],
+        "safe_all_reduce": [{"loss": torch.ones(1)}],
         "safe_barrier": [],
         "safe_broadcast": [torch.ones(1)],
         "safe_broadcast_object": [1],

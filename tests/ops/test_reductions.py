@@ -9,10 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import strikes
 from commcheck import (
     CommCheckError,
     CorruptionError,
     MismatchError,
+    MissingRankError,
     RankError,
     safe_all_reduce,
     safe_barrier,
@@ -236,6 +238,23 @@ def test_an_error_says_when_the_input_is_lost(size, hosts):
 
     results = launch(body, size, hosts=hosts, faults=[FlippedBit(1, sender=0, after=5 << 20)])
     assert "The input is lost" in one_verdict(results, CorruptionError, [0, 1])
+
+
+@pytest.mark.parametrize("count", [1 << 20, 3 << 20])
+def test_a_rank_dies_in_the_second_transfer(count):
+    def body(rank):
+        mine = np.ones(count, "f4")
+        safe_barrier()
+        if rank == 2:
+            strikes.in_transfer(lambda: strikes.in_transfer(lambda: strikes.strike(strikes.KILL)))
+        outcome = attempt(safe_all_reduce, mine)
+        assert "input is lost" in str(outcome.error) or (mine == 1).all()
+        return outcome
+
+    text = one_verdict(
+        launch(body, 3, hosts=2, may_die=[2], timings=strikes.UNHURRIED), MissingRankError, [2]
+    )
+    assert ("input is lost" in text) == (count > 1 << 20)
 
 
 def test_flipped_bits_in_the_other_reductions():

@@ -37,7 +37,8 @@ def test_the_benchmark_prints_a_ratio_for_each_call(capsys):
 
     run_ranks(on_stand_ins, 2)
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("x")]
-    assert [row.split()[2] for row in rows] == ["broadcast,", "gather,", "all_gather,"]
+    calls = "broadcast, gather, all_gather, scatter, all_to_all, all_reduce, reduce_scatter,"
+    assert [row.split()[2] for row in rows] == calls.split()
 
 
 def test_the_gpu_tests_need_no_outside_checksum_library():
