@@ -2,14 +2,14 @@ NVCC ?= nvcc
 
 .PHONY: cuda-spills cuda-spills-oldest cuda-check
 
-# Needs nvcc but no GPU. Fails if the kernel spills registers or uses local memory on any
+# Needs nvcc but no GPU. Fails if a kernel spills registers or uses local memory on any
 # architecture that the module is built for.
 cuda-spills:
 	mkdir -p build
-	$(NVCC) -std=c++17 -Icsrc --threads=0 --Werror=all-warnings \
+	set -e; for kernel in csrc/*/cuda/kernel.cu; do $(NVCC) -std=c++17 -Icsrc --threads=0 --Werror=all-warnings \
 	  --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error \
 	  $$($(NVCC) --list-gpu-code | sed -nE 's/^sm_(7[5-9]|[89].|1..)$$/-gencode=arch=compute_\1,code=&/p') \
-	  -c csrc/crc32c/cuda/kernel.cu -o build/cuda-spills.o
+	  -c $$kernel -o build/cuda-spills.o; done
 
 # The kernel uses all its registers, and each toolkit allocates them differently.
 OLDEST_CUDA := 12.0
@@ -69,7 +69,7 @@ test-gpu-collectives:
 test-gpu-sanitizer:
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=crc32c_kernel --report-api-errors no --launch-timeout 300 \
+	    --kernel-name kns=crc32c_kernel --kernel-name kns=summary_kernel --report-api-errors no --launch-timeout 300 \
 	    $(GPU_PYTEST) tests/buffers/test_gpu_sanitizer.py; \
 	done
 

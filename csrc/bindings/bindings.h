@@ -33,5 +33,6 @@ void bind_guard(py::module_ module);
 void bind_guard_calls(py::module_ module);
 void bind_host(py::module_ module);
 void bind_reduce(py::module_ module);
+void bind_sums(py::module_ module);
 
 }  // namespace commcheck

@@ -53,6 +53,7 @@ void bind_journal(py::module_& module) {
       .def_readonly("number", &Entry::number)
       .def_readwrite("started", &Entry::started)
       .def_readwrite("state", &Entry::state)
+      .def_readwrite("previous", &Entry::previous)
       .def_readwrite("held", &Entry::held)
       .def_readwrite("launched", &Entry::launched)
       .def_readwrite("settled", &Entry::settled)

@@ -1,6 +1,9 @@
 #include "host/guard_ledger.h"
 
+#include <cmath>
 #include <stdexcept>
+
+#include "sums/summary.h"
 
 namespace commcheck::host {
 namespace {
@@ -11,6 +14,16 @@ bool crossed(const CallHashes& one, const CallHashes& other, int shift) {
          half(one.previous) == half(other.label);
 }
 
+void merge_sums(CallHashes& sum, const CallHashes& other) {
+  using sums::bit_cast;
+  const double tolerance = bit_cast<double>(sum.previous) + bit_cast<double>(other.previous);
+  const double residual = bit_cast<double>(sum.label) + bit_cast<double>(other.label);
+  sum.previous = bit_cast<uint64_t>(tolerance);
+  sum.label = sum.previous ? bit_cast<uint64_t>(residual) : sum.label + other.label;
+  sum.balance = sum.previous ? std::isfinite(tolerance) && !(std::abs(residual) <= tolerance)
+                             : sum.label != 0;
+}
+
 }  // namespace
 
 int merge(CallHashes& sum, const CallHashes& other) {
@@ -19,6 +32,10 @@ int merge(CallHashes& sum, const CallHashes& other) {
     return kDiffers;
   }
   if (!sum.optional_hash) sum.optional_hash = other.optional_hash;
+  if (sum.required_hash % 2 == 0) {
+    merge_sums(sum, other);
+    return 0;
+  }
   sum.balance += other.balance;
   const bool after_alike = sum.previous && other.previous;
   return after_alike && (crossed(sum, other, 0) || crossed(sum, other, 32)) ? kCrossed : 0;

@@ -10,6 +10,10 @@
 namespace commcheck::host {
 
 // The hashes of one call. They only raise suspicion: the verdict comes from the full records.
+//
+// An even `required_hash` marks the signed sums of a reduction. Then `label` is a residual and
+// `previous` its tolerance, both as the bits of doubles, and `balance` says whether the residual of
+// the ranks merged so far is out of tolerance. With no tolerance, the residual is an integer.
 struct CallHashes {
   uint64_t key;            // the sequence of calls, and the position in it
   uint64_t required_hash;  // equal on all ranks

@@ -20,6 +20,15 @@ inline bool has_happened(cudaEvent_t event) {
   return status == cudaSuccess;
 }
 
+inline void refuse_capture(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  const cudaError_t status = cudaStreamIsCapturing(stream, &capture);
+  if (status == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone) {
+    throw std::runtime_error("a checksum cannot be taken during CUDA graph capture");
+  }
+  check(status);
+}
+
 // Makes a device current, then puts back the thread's context. Going back with cudaSetDevice would
 // create a context on GPU 0 in a thread that had none.
 class OnDevice {

@@ -17,15 +17,6 @@ uint32_t choose_tile_shift(const Launch::Buffers& buffers) {
   return shift;
 }
 
-void refuse_capture(cudaStream_t stream) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  const cudaError_t status = cudaStreamIsCapturing(stream, &capture);
-  if (status == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone) {
-    throw std::runtime_error("a checksum cannot be taken during CUDA graph capture");
-  }
-  check(status);
-}
-
 // What the standard's two inversions add to the remainder of `size` bytes.
 uint32_t inversions(uint64_t size) { return combine(~0u, ~0u, size); }
 
@@ -79,14 +70,7 @@ void Launch::enqueue(cudaStream_t stream) {
   check(cudaEventRecord(workspace->finished, stream));
 }
 
-bool Launch::done() {
-  Lease& workspace = *lease_;
-  if (workspace->in_flight) {
-    OnDevice scope(workspace->device);
-    workspace->in_flight = !has_happened(workspace->finished);
-  }
-  return !workspace->in_flight;
-}
+bool Launch::done() { return lease_->done(); }
 
 std::vector<std::vector<uint32_t>> Launch::digests() {
   Lease& workspace = *lease_;

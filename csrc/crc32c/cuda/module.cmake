@@ -48,7 +48,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
 pybind11_add_module(_native_cuda NO_EXTRAS cuda/kernel.cu cuda/launch.cpp cuda/workspace.cpp
-                    ../bindings/cuda/module.cpp)
+                    ../sums/cuda/kernel.cu ../sums/cuda/launch.cpp ../bindings/cuda/module.cpp)
 target_include_directories(_native_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_native_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
 target_link_libraries(_native_cuda PRIVATE commcheck_crc32c ${CMAKE_DL_LIBS})

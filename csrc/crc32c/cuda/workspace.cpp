@@ -58,6 +58,15 @@ Lease::Lease(int device, size_t chunks) {
   held_.splice(held_.begin(), spare, found);
 }
 
+bool Lease::done() {
+  Lease& workspace = *this;
+  if (workspace->in_flight) {
+    OnDevice scope(workspace->device);
+    workspace->in_flight = !has_happened(workspace->finished);
+  }
+  return !workspace->in_flight;
+}
+
 Lease::~Lease() {
   auto& [mutex, spare] = pool();
   std::lock_guard lock(mutex);

@@ -30,6 +30,9 @@ class Lease {
 
   Workspace* operator->() { return &held_.front(); }
 
+  // Whether the device has finished with it. It never waits.
+  bool done();
+
   // After a failed launch nothing says when the device is done with it, so it is never reused.
   void discard() { held_.clear(); }
 

@@ -21,7 +21,7 @@ def guard(*, strict: bool = False, data: bool = False) -> None:
 
     Args:
         strict: Waits until all ranks agree before each synchronous call.
-        data: Also checks payloads: raises for bytes changed on the way, and warns of NaN.
+        data: Also checks payloads: raises for changed bytes and wrong sums, and warns of NaN.
     """
     settings.read()  # a bad setting is refused here, not on another thread
     modes.strict |= bool(strict)

@@ -3,3 +3,4 @@ from . import crc32c as crc32c
 from . import guard as guard
 from . import host as host
 from . import reduce as reduce
+from . import sums as sums

@@ -83,6 +83,7 @@ class Entry:
     number: int
     started: float
     state: State
+    previous: int
     held: bool
     launched: bool
     settled: bool

@@ -11,7 +11,9 @@ from buffers.cases import ROOT, build_folder, require, run
 
 HERE = Path(__file__).parent
 CRC32C = ROOT / "csrc/crc32c"
+SUMS = ROOT / "csrc/sums"
 HOST_SOURCES = [
+    SUMS / "cuda/launch.cpp",
     CRC32C / "combine.cpp",
     CRC32C / "cuda/launch.cpp",
     CRC32C / "cuda/workspace.cpp",
@@ -22,6 +24,7 @@ HOST_SOURCES = [
 def build(name, main, *flags):
     require("g++")
     sources = [*CRC32C.rglob("*.*"), *(ROOT / "csrc/bindings").rglob("*.*"), *HERE.glob("*.*")]
+    sources += SUMS.rglob("*.*")
     recipe = repr([run("g++", "--version"), pybind11.__version__, flags]).encode()
     digest = hashlib.sha256(b"".join([recipe, *map(Path.read_bytes, sorted(sources))])).hexdigest()
     with build_folder(name) as folder:
@@ -36,16 +39,8 @@ def compile_to(output, main, flags):
     """Only the kernel and its scheduler are worth optimizing."""
     compiler = ["g++", "-std=c++17", "-fPIC", f"-I{HERE}", f"-I{ROOT / 'csrc'}", *flags]
     kernel, threads, host = (output.with_name(name) for name in ("k.o", "t.o", "host.cpp"))
-    run(
-        *compiler,
-        "-O2",
-        "-fno-strict-aliasing",
-        "-c",
-        "-xc++",
-        CRC32C / "cuda/kernel.cu",
-        "-o",
-        kernel,
-    )
+    host.write_text("".join(f'#include "{each}/cuda/kernel.cu"\n' for each in (CRC32C, SUMS)))
+    run(*compiler, "-O2", "-fno-strict-aliasing", "-c", host, "-o", kernel)
     run(*compiler, "-O1", "-c", HERE / "threads.cpp", "-o", threads)
     host.write_text("".join(f'#include "{source}"\n' for source in [main, *HOST_SOURCES]))
     run(*compiler, host, kernel, threads, "-ldl", "-pthread", "-o", output)

@@ -79,7 +79,7 @@ def test_a_mode_that_is_turned_on_later_holds_for_known_calls(capsys):
             all_reduce(torch.full((2,), value))
 
     launch(run, 2)
-    assert "rank 0 feeds NaN" in capsys.readouterr().err
+    assert "feeds NaN" in capsys.readouterr().err
 
 
 def test_a_group_that_takes_the_address_of_a_freed_one(capsys):

@@ -13,6 +13,7 @@ from commcheck._base import (
     table,
     table_of,
 )
+from commcheck._guard.data import verdict
 from commcheck._guard.model.descriptions import EVERYBODY
 from commcheck._guard.model.journal import Kind
 from commcheck._native import guard as native
@@ -219,11 +220,5 @@ def _payloads(where: str, records: Records) -> Verdict | None:
             for (sender, to), (sent, got) in list(links.items())[:4]
         ]
         return _verdict(DAMAGE, {*senders, *receivers}, message(headline, lines + sites))
-    results = {
-        r: each["fields"]["result"] for r, each in records.items() if "result" in each["fields"]
-    }
-    if results and (odd := odd_ones_out(results)):
-        cause = f"the result is corrupted: it differs on {name_ranks(odd)}"
-        lines = table_of({rank: f"has checksum {text}" for rank, text in results.items()}, 4)
-        return _verdict(DAMAGE, odd, write_mismatch(title, cause, lines + sites, results))
-    return None
+    terms = {rank: each["sums"] for rank, each in records.items() if each["sums"]}
+    return verdict.judge_sums(title, terms, sites)

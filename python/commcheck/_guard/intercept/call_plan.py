@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from commcheck._guard.compare import payloads
-from commcheck._guard.compare.payloads import Digests
+from commcheck._guard.intercept.data_mode import DataCheck
 from commcheck._guard.intercept.rank_guard import RankGuard
 from commcheck._guard.model import layouts
 from commcheck._guard.model.descriptions import Description, describe
@@ -16,21 +14,16 @@ from commcheck._guard.model.groups import Group
 from commcheck._guard.model.journal import CallSequence
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import Site
-from commcheck._native.guard import Completion, Entry, Followed, Route, State
+from commcheck._native.guard import Completion, Route
 from commcheck._torch.interception import (
     CallPlan,
     Dispatched,
     is_capturing,
-    plain_get_future,
-    plain_wait,
     wait_after_backward,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import Work
-
-nan_finder = payloads.NanFinder()
 
 
 class CallFacts(NamedTuple):
@@ -73,17 +66,9 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
     if (facts := examine(guard, call)) is None:
         return None
     group, sequence, on_gloo, description = facts
-    then = None
-    if modes.data:
-        readable = payloads.is_readable(call)
-        if call.reduction is not None and readable:
-            nan_finder.inspect(call, site, guard.rank)
-        if payloads.has_digests(call):
-            # The process does not wait for a daemon's call, whose callback would then abort it.
-            awaited = on_gloo and not threading.current_thread().daemon
-            seen = readable and (call.synchronous or awaited)
-            digests = Digests(call, group.ranks, group.group_rank, seen)
-            then = guard.contained(_verify_when_done, guard, call, digests)
+    data = None
+    if modes.data and not call.call.endswith("barrier"):
+        data = DataCheck(guard, call, group, sequence.backend, site)
     guard.faults.check(sequence)
     # DDP waits for its calls in C++, where no error could reach it.
     awaited_in_cpp = site.from_autograd and call.call == "all_reduce"
@@ -100,9 +85,11 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
         react=guard.contained(guard.react),
         explain=guard.contained(guard.explain),
         on_followed=wait_after_backward if awaited_in_cpp else None,
-        then=then,
+        then=data.then if data else None,
     )
-    return CallPlan(route, repeatable=not (modes.data or guard.faults.undelivered))
+    return CallPlan(
+        route, repeatable=not guard.faults.undelivered, around=data.around if data else None
+    )
 
 
 def _is_refused(call: Dispatched, size: int) -> bool:
@@ -165,48 +152,3 @@ def _specs(tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], ...]:
 def _plain(sizes: Sequence[Any]) -> tuple[int, ...]:
     """Under `torch.jit.trace`, sizes are tensors."""
     return tuple(map(int, sizes))
-
-
-def _verify_when_done(
-    guard: RankGuard,
-    call: Dispatched,
-    digests: Digests,
-    entry: Entry,
-    work: Work | None,
-    followed: Followed | None,
-) -> None:
-    """The digests are taken before the program can touch the result."""
-    if not digests.readable:
-        verify(guard, entry, digests, hold=False)
-    elif followed is None or work is None:
-        try:
-            if work is not None:
-                plain_wait(work)
-        except RuntimeError:
-            return  # the program's own wait raises it again
-        verify(guard, entry, digests, modes.strict)
-    elif call.synchronous:
-        followed.then = guard.contained(verify, guard, entry, digests, modes.strict)
-    else:
-        # Gloo runs callbacks before it wakes `Work.wait`, but after it wakes the future's waiters.
-        def on_gloo_thread(future: Any) -> Any:
-            result = future.value()
-            guard.contained(verify, guard, entry, digests, False, False)()
-            return result
-
-        followed.future = plain_get_future(work).then(on_gloo_thread)
-
-
-def verify(
-    guard: RankGuard, entry: Entry, digests: Digests, hold: bool, may_wait: bool = True
-) -> None:
-    if digests.readable and digests.name.startswith("all_reduce"):
-        nan_finder.infected = bool(payloads.find_nan(digests.outputs))
-    sequence = guard.journal.digests_of(entry.sequence)
-    result = guard.journal.add(
-        sequence.subject(digests.describe(), entry.site), entry.number, State.DONE
-    )
-    if may_wait:
-        (guard.hold if hold else guard.compare)(result)
-    else:
-        guard.compare_later(result)

@@ -15,11 +15,13 @@ from commcheck._base import hooks, log, timings
 from commcheck._comm import current_registry
 from commcheck._guard.adapters import ddp
 from commcheck._guard.diagnose import start_up
+from commcheck._guard.intercept import data_mode
 from commcheck._guard.intercept.call_plan import plan
 from commcheck._guard.intercept.labelling import label
 from commcheck._guard.intercept.messages import pass_message
 from commcheck._guard.intercept.rank_guard import RankGuard
 from commcheck._guard.model.groups import SIMULATED_BACKENDS
+from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import is_users, locate
 from commcheck._torch.interception import (
     CallPlan,
@@ -54,6 +56,8 @@ def start() -> None:
         if not _started:
             _intercept()
             _started = True
+        if modes.data:
+            data_mode.start()
     forget_routes()  # the modes may have changed
     if _torch.default_group() is None:
         start_up.expect()
@@ -132,6 +136,7 @@ def _close() -> None:
     if (guard := _guard) is not None:
         _retired, _guard = guard, None
         forget_routes()
+        data_mode.close()
         guard.close()
 
 
@@ -203,6 +208,12 @@ def _on_bypass(group: ProcessGroup, device: str) -> None:
 
 
 def _wait(work: Work, *limit: Any, **named: Any) -> bool:
+    if id(work) in data_mode.unread.by_work:
+        return data_mode.wait(work, lambda: _wait_for(work, limit, named))
+    return _wait_for(work, limit, named)
+
+
+def _wait_for(work: Work, limit: tuple[Any, ...], named: dict[str, Any]) -> bool:
     if (guard := _guard) and not (limit or named) and guard.works.finishes_at_once(work):
         return True
     followed = guard.works.followed.get(id(work)) if guard else None
@@ -234,7 +245,9 @@ def _get_future(work: Work) -> Any:
         return plain_get_future(work)
     guard.works.waits.has_callbacks = True
     followed = guard.works.followed.get(id(work))
-    return followed.future if followed and followed.future is not None else plain_get_future(work)
+    return (
+        followed.future if followed and followed.future is not None else data_mode.future_of(work)
+    )
 
 
 def _hide_own_threads() -> None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from commcheck._guard.compare.payloads import Digests
-from commcheck._guard.intercept.call_plan import examine, verify
+from commcheck._guard.intercept.call_plan import examine
+from commcheck._guard.intercept.data_mode import verify
 from commcheck._guard.intercept.rank_guard import RankGuard
 from commcheck._guard.model.descriptions import Description
 from commcheck._guard.model.groups import Group
@@ -47,7 +48,7 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
         (guard.hold if hold else guard.compare)(entry, once)
         digests = Digests(call, group.ranks, group.group_rank, on_gloo) if modes.data else None
         if digests and (call.call == "send" or not on_gloo):
-            verify(guard, entry, digests, hold=False)
+            verify(guard, entry, digests, None, call.outputs)
             digests = None
         work = once()
     if work is None or not on_gloo:
@@ -56,8 +57,10 @@ def pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site)
         return
     followed = guard.works.follow(work, entry, group.reference, True)
     if digests:
-        digests.claim_buffer()
-        followed.then = guard.contained(verify, guard, entry, digests, modes.strict)
+        digests.claim_buffer(call.outputs[0])
+        followed.then = guard.contained(
+            verify, guard, entry, digests, None, call.outputs, modes.strict
+        )
 
 
 def _receive_from_anybody(
@@ -87,7 +90,7 @@ def _receive_from_anybody(
             (guard.hold if modes.strict else guard.compare)(entry)
             if modes.data:
                 digests = Digests(call._replace(peer=sender), group.ranks, group.group_rank, True)
-                verify(guard, entry, digests, modes.strict)
+                verify(guard, entry, digests, None, call.outputs, modes.strict)
         group.open_receives.pop(tag, None)
 
     unposted = Entry(collectives.subject(description, site), 0)

@@ -26,6 +26,7 @@ class Description(NamedTuple):
     sent: Mapping[int, str] | None = None  # by peer
     received: Mapping[int, str] | None = None
     flaw: str = ""  # a layout that the backend would misread, whatever the other ranks pass
+    sums: Any = None  # a reduction's SignedSums
 
 
 def fingerprint(*facts: object) -> int:

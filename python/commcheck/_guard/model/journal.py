@@ -66,6 +66,8 @@ class CallSequence(native.Numbering):
     def subject(self, description: Description, site: Site) -> native.CallKind:
         hashes = description.required_hash, description.optional_hash, description.balance
         label = site.label if self.kind in _CROSSABLE else 0
+        if description.sums:  # see csrc/host/guard_ledger.h
+            label = description.sums.residual
         return native.CallKind(self, self.ranks, description, site, *hashes, label)
 
 
@@ -83,7 +85,7 @@ def _locate(entry: Entry) -> str:
 
 
 def record(entry: Entry) -> dict[str, Any]:
-    fields, _, _, _, sent, received, flaw = entry.description
+    fields, _, _, _, sent, received, flaw, sums = entry.description
     number, refused = entry.sequence.withdrawn
     return {
         "sequence": entry.sequence.name,
@@ -94,6 +96,7 @@ def record(entry: Entry) -> dict[str, Any]:
         "sent": None if sent is None else list(sent.items()),
         "received": None if received is None else list(received.items()),
         "flaw": flaw,
+        "sums": sums and sums.pack(),
         "replaces": refused if number == entry.number else None,
         "held": entry.held,
         "launched": entry.launched,

@@ -3,8 +3,10 @@
 from commcheck._torch.interception import dispatch, kernels
 from commcheck._torch.interception.dispatch import (
     NewGroup,
+    after_coalescing,
     break_connections,
     caller_of_backward,
+    in_backward,
     is_capturing,
     is_coalescing,
     may_wait_for_collective,
@@ -14,11 +16,18 @@ from commcheck._torch.interception.dispatch import (
     runs_rpc,
     source_of,
     unobserved,
+    version_of,
     wait_after_backward,
     waits_for_gpu,
     without_prefixes,
 )
-from commcheck._torch.interception.kernels import CallPlan, Launch, forget_routes
+from commcheck._torch.interception.kernels import (
+    CallPlan,
+    Launch,
+    follow_functional_waits,
+    forget_routes,
+    premultiplier,
+)
 from commcheck._torch.interception.operators import Dispatched
 
 __all__ = [
@@ -26,10 +35,13 @@ __all__ = [
     "Dispatched",
     "Launch",
     "NewGroup",
+    "after_coalescing",
     "break_connections",
     "caller_of_backward",
     "dispatch",
+    "follow_functional_waits",
     "forget_routes",
+    "in_backward",
     "is_capturing",
     "is_coalescing",
     "kernels",
@@ -37,9 +49,11 @@ __all__ = [
     "plain_get_future",
     "plain_is_completed",
     "plain_wait",
+    "premultiplier",
     "runs_rpc",
     "source_of",
     "unobserved",
+    "version_of",
     "wait_after_backward",
     "waits_for_gpu",
     "without_prefixes",

@@ -36,7 +36,7 @@ _WAITING_FILES = tuple(
     os.path.join(_TORCH, each) for each in ("distributed", "futures", "nn/parallel", "_ops.py")
 )
 _BACKEND_CALLS = re.compile(r"_?(all|barrier|broadcast|gather|recv|reduce|scatter|send)")
-_coalescing: set[int] = set()  # ids of groups
+_coalescing: dict[int, list[Callable[[Any], None]]] = {}  # by the id of the group
 
 
 def intercept_work(
@@ -94,12 +94,15 @@ def follow_coalescing() -> None:
 
     def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
         result = start(group, *args, **kwargs)
-        _coalescing.add(id(group))
+        _coalescing[id(group)] = []
         return result
 
     def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-        _coalescing.discard(id(group))
-        return end(group, *args, **kwargs)
+        steps = _coalescing.pop(id(group), ())
+        work = end(group, *args, **kwargs)
+        for step in steps:
+            step(work)
+        return work
 
     kind._start_coalescing, kind._end_coalescing = start_coalescing, end_coalescing
 
@@ -107,6 +110,20 @@ def follow_coalescing() -> None:
 def is_coalescing(group: dist.ProcessGroup) -> bool:
     """If so, a call has not run when it returns."""
     return id(group) in _coalescing
+
+
+def after_coalescing(group: dist.ProcessGroup, step: Callable[[Any], None]) -> None:
+    """`step` gets the work of all the calls that are being coalesced, or None."""
+    _coalescing.get(id(group), []).append(step)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place. It is -1 for a tensor that keeps no count."""
+    return -1 if tensor.is_inference() else tensor._version
 
 
 def is_capturing() -> bool:
@@ -228,7 +245,7 @@ def without_prefixes(store: dist.Store) -> dist.Store:
 
 def wait_after_backward(work: dist.Work) -> None:
     """Waits before the backward pass that this thread is in returns, if it is in one."""
-    if _C._current_graph_task_id() != -1:
+    if in_backward():
         _queue_callback(work.wait)
 
 

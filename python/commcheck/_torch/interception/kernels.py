@@ -4,6 +4,7 @@ A program repeats the same few calls, and Python is slow in the cold caches betw
 kernel has each call planned once, and then only looks its route up.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping
@@ -29,6 +30,7 @@ class CallPlan(NamedTuple):
     labeller: Callable[[Any], object] | None = None
     label: object = None
     watch: Callable[[Dispatched, dist.Work], None] | None = None  # told of each launch
+    around: Callable[[Dispatched, Callable[[], Any]], Any] | None = None  # runs the route
 
 
 class _ByLabel(NamedTuple):
@@ -51,6 +53,7 @@ _MOST_ROUTES = 2048
 
 _overheard = threading.local()
 _library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
+_functional = torch.library.Library("_c10d_functional", "IMPL")
 _routes: _Routes = {}
 
 
@@ -97,6 +100,8 @@ def _learn(
     if plan is None:
         return functools.partial(launch, keyset)
     run = functools.partial(plan.route.run, dist.Work.unbox, launch, keyset)
+    if plan.around:
+        run = functools.partial(_run_within, run, plan.around, read)
     if plan.watch:
         run = functools.partial(_run_watched, run, plan.watch, read)
     if plan.repeatable and key:
@@ -106,6 +111,10 @@ def _learn(
             routes[key] = _ByLabel(plan.labeller)
         routes[(key, plan.label) if plan.labeller else key] = run
     return run
+
+
+def _run_within(run: Any, around: Any, read: Any, *given: Any) -> Any:
+    return around(read(given), functools.partial(run, *given))
 
 
 def _run_watched(run: Any, watch: Any, read: Any, *given: Any) -> Any:
@@ -169,18 +178,44 @@ def _message_kernel(
     return kernel
 
 
+def premultiplier() -> float | None:
+    """The factor of the pre-scaled sum that this thread is making, if it is a number.
+
+    Only a Python caller's can be known, from the second such call on.
+    """
+    _overhear_reductions()
+    options = getattr(_overheard, "options", None)
+    factor = None if options is None else options.__getstate__()[1]
+    return factor if isinstance(factor, float) else None
+
+
+@functools.cache
+def follow_functional_waits(around: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
+    """`around` gets each tensor that a functional collective waits for, and that wait."""
+    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+
+    @untraced
+    def kernel(keyset: Any, tensor: torch.Tensor) -> Any:
+        return around(tensor, functools.partial(redispatch, keyset & _BELOW_GUARD, tensor))
+
+    with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
+        _functional.impl("wait_tensor", kernel, "BackendSelect", with_keyset=True)
+
+
+@functools.cache
 def _overhear_reductions() -> None:
     """In torch 2.8 a kernel cannot read its reduction, so Python callers leave a note of theirs."""
 
     def noting(method: Any) -> Any:
         @untraced
         def note(*args: Any, **kwargs: Any) -> Any:
-            reduction = getattr(args[-1], "reduceOp", None)
+            reduction = getattr(args[-1], "reduceOp", None) if args else None
             _overheard.reduction = None if reduction is None else int(reduction.op)
+            _overheard.options = reduction
             try:
                 return method(*args, **kwargs)
             finally:
-                _overheard.reduction = None
+                _overheard.reduction = _overheard.options = None
 
         return note
 
