@@ -45,6 +45,8 @@ void bind_calls(py::module_ module) {
             [](Call& call, Arguments a) { return gather_arrays(call, a[0], a[1]); });
   define<1>(module, "safe_all_gather",
             [](Call& call, Arguments a) { return gather_arrays(call, a[0], {}); });
+  define<2>(module, "safe_all_reduce",
+            [](Call& call, Arguments a) { return all_reduce(call, a[0], a[1]); });
   define<2>(module, "safe_broadcast_str",
             [](Call& call, Arguments a) { return broadcast_str(call, a[0], a[1]); });
   define<2>(module, "safe_broadcast_object",

@@ -42,7 +42,7 @@ py::object unanimous_payloads(const Rounds& rounds, const py::bytes& signature, 
 py::object meet(Rounds& rounds, const py::bytes& signature, const py::bytes& payload,
                 const py::bytes& site, long source) {
   rounds.post({view(signature), view(payload), view(site)});
-  if (rounds.crowded() || !host::spin_until([&] { return rounds.settled(); })) {
+  if (!rounds.spin()) {
     py::gil_scoped_release release;
     rounds.wait(0.002);
   }

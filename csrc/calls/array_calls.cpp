@@ -10,7 +10,7 @@ namespace commcheck::calls {
 namespace {
 
 void fill(char* data, size_t size, std::string_view payload) {
-  if (payload.size() != size) throw std::length_error("a record has a payload of the wrong size");
+  require_size(payload, size);
   std::memcpy(data, payload.data(), size);
 }
 

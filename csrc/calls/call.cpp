@@ -36,16 +36,20 @@ void put(std::string& key, int64_t word) {
   key.append(reinterpret_cast<const char*>(&word), sizeof word);
 }
 
-bool put_tag(std::string& key, PyObject* tag) {
-  if (PyLong_CheckExact(tag)) {
+// A tag or an op.
+bool put_label(std::string& key, PyObject* label) {
+  if (PyLong_CheckExact(label)) {
     int overflow = 0;
-    put(key += 'i', PyLong_AsLongLongAndOverflow(tag, &overflow));
+    put(key += 'i', PyLong_AsLongLongAndOverflow(label, &overflow));
     return !overflow;
   }
-  if (!PyUnicode_CheckExact(tag)) return tag == Py_None;
-  const size_t width = PyUnicode_KIND(tag);
-  key += static_cast<char>(width);
-  key.append(static_cast<const char*>(PyUnicode_DATA(tag)), PyUnicode_GET_LENGTH(tag) * width);
+  if (!PyUnicode_CheckExact(label)) {
+    key += 'n';
+    return label == Py_None;
+  }
+  const size_t width = PyUnicode_KIND(label);
+  put(key += static_cast<char>(width), PyUnicode_GET_LENGTH(label));
+  key.append(static_cast<const char*>(PyUnicode_DATA(label)), PyUnicode_GET_LENGTH(label) * width);
   return true;
 }
 
@@ -67,6 +71,7 @@ Group::Group(py::handle comm)
       acquire(comm.attr("turn").attr("acquire")),
       release(comm.attr("turn").attr("release")),
       group_ranks(py::dict(comm.attr("group_ranks"))),
+      sequence(comm.attr("key").cast<std::string>()),
       share(comm.attr("share").cast<size_t>()),
       copies(new host::RecordSlot[rounds.size()]),
       payloads(rounds.size()) {}
@@ -129,7 +134,7 @@ void Call::end(bool made) {
 
 void Call::fail(py::error_already_set& error) {
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-  resumed().attr("__exit__")(error.type(), error.value(), py::none());
+  continue_in("fail", error.value(), overwrites_input);
 }
 
 const py::object& Call::resumed() {
@@ -149,7 +154,7 @@ bool Call::find_root(py::handle rank, long& root) const {
   return found;
 }
 
-const Kind* Call::describe(long root, const ArrayView* array) {
+const Kind* Call::describe(long root, const ArrayView* array, py::handle op) {
   if (!timeout_.is_none() && !is_positive_number(timeout_.ptr())) {
     helpers.all.attr("settings").attr("seconds")(timeout_);
   }
@@ -162,18 +167,21 @@ const Kind* Call::describe(long root, const ArrayView* array) {
     put(key, array->dimensions);
     key.append(reinterpret_cast<const char*>(array->shape), array->dimensions * sizeof(int64_t));
   }
-  if (!put_tag(key, tag_.ptr())) return nullptr;
+  if (!put_label(key, tag_.ptr()) || !put_label(key, op.ptr())) return nullptr;
 
   auto& kinds = group_->kinds;
   auto found = kinds.find(key);
   if (found == kinds.end()) {
-    const py::object facts =
-        helpers.all.attr("describe")(name_, comm_, root, tag_, array ? array->value : py::none());
+    const py::object facts = helpers.all.attr("describe")(name_, comm_, root, tag_,
+                                                          array ? array->value : py::none(), op);
     Kind kind;
     if (array) kind.dtype = array->dtype;
     if (!facts.is_none()) {
-      std::tie(kind.signature, kind.itemsize, kind.complex, kind.empty) =
-          facts.cast<std::tuple<py::bytes, size_t, bool, py::object>>();
+      std::string dtype;
+      std::tie(kind.signature, dtype, kind.itemsize, kind.empty) =
+          facts.cast<std::tuple<py::bytes, std::string, size_t, py::object>>();
+      kind.complex = dtype.find("complex") != std::string::npos;
+      if (!op.is_none()) kind.kernel = reduce::find_kernel(dtype, op.cast<std::string>());
     }
     if (kinds.size() >= kMostKinds) kinds.clear();
     found = kinds.emplace(key, std::move(kind)).first;
@@ -206,8 +214,7 @@ bool Call::read_unanimous() {
 }
 
 const std::vector<std::string_view>& Call::await() {
-  const auto settled = [&rounds = rounds()] { return rounds.settled(); };
-  if (!settled() && (rounds().crowded() || !host::spin_until(settled))) {
+  if (!rounds().spin()) {
     py::gil_scoped_release release;
     rounds().wait(kAlone);
   }

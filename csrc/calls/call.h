@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "host/round.h"
+#include "reduce/reduce.h"
 
 namespace commcheck::calls {
 
@@ -58,6 +59,7 @@ struct Kind {
   py::object empty;      // makes another such array
   size_t itemsize = 0;
   bool complex = false;
+  std::optional<reduce::Kernel> kernel;
   std::array<py::object, 3> steps = {};  // their signatures
 };
 
@@ -70,7 +72,8 @@ struct Group {
   py::object host;
   host::Rounds& rounds;
   py::object acquire, release, group_ranks;
-  size_t share;  // of a record, when all ranks have a payload
+  std::string sequence;  // its name in the log of calls
+  size_t share;          // of a record, when all ranks have a payload
   std::unique_ptr<host::RecordSlot[]> copies;
   std::vector<std::string_view> payloads;  // of the last round
   std::string key;
@@ -115,7 +118,7 @@ class Call {
   // The group rank of a global rank or of None. False if that is for Python to find or refuse.
   bool find_root(py::handle rank, long& root) const;
   // Null if the call is left to Python.
-  const Kind* describe(long root, const ArrayView* array = nullptr);
+  const Kind* describe(long root, const ArrayView* array = nullptr, py::handle op = Py_None);
 
   // A round is `post`, then `await`, which returns every rank's payload once all have agreed.
   void post(std::string_view payload = {}) { post(kind_->signature, payload); }
@@ -124,15 +127,20 @@ class Call {
   // Runs `pump(seconds)` without the GIL until it is true.
   void move(const std::function<bool(double)>& pump);
 
-  // Calls a helper with the `Call`. Its first round is the one that was last posted here.
+  // Calls a helper with the `Call`.
+  template <typename... Arguments>
+  py::object continue_in(const char* helper, Arguments&&... arguments) {
+    return helpers.all.attr(helper)(resumed(), std::forward<Arguments>(arguments)...);
+  }
+  // The same, for a helper whose first round is the one that was last posted here.
   template <typename... Arguments>
   py::object hand_over(const char* helper, Arguments&&... arguments) {
-    const py::object call = resumed();
     py_rounds_.attr("posted") = signature_;
-    return helpers.all.attr(helper)(call, std::forward<Arguments>(arguments)...);
+    return continue_in(helper, std::forward<Arguments>(arguments)...);
   }
 
   Helpers& helpers;
+  bool overwrites_input = false;  // so that an error must say that it is lost
 
  private:
   bool begin(py::handle group);

@@ -9,6 +9,7 @@ namespace commcheck::calls {
 py::object barrier(Call& call);
 py::object broadcast_array(Call& call, py::handle array, py::handle root);
 py::object gather_arrays(Call& call, py::handle array, py::handle root);
+py::object all_reduce(Call& call, py::handle array, py::handle op);
 py::object broadcast_str(Call& call, py::handle text, py::handle root);
 py::object broadcast_object(Call& call, py::handle object, py::handle root);
 py::object gather_objects(Call& call, py::handle object, py::handle root);

@@ -7,14 +7,6 @@ namespace {
 
 using host::Stream;
 
-// As Plan.chunk_size.
-size_t chunk_bytes(size_t size, size_t width) {
-  const size_t chunks = std::clamp<size_t>(8192 / width, 1, 256);
-  size_t chunk = 64 << 10;
-  while (chunk <= (size - 1) / chunks) chunk *= 2;
-  return chunk;
-}
-
 std::vector<size_t> others(const host::Rounds& rounds) {
   std::vector<size_t> members;
   members.reserve(rounds.size() - 1);
@@ -41,14 +33,25 @@ void transfer(Call& call, const char* collective, long root, size_t first_receiv
   if (adds_up_to_zero(call, balance)) return;
   py::list rows;
   for (const Stream::Channel& channel : stream.channels()) {
-    py::list row;
-    for (const uint32_t digest : channel.digests) row.append(digest);
-    rows.append(row);
+    rows.append(as_list(channel.digests));
   }
   call.hand_over("explain_damage", collective, root, stream.channels()[0].size, rows);
 }
 
 }  // namespace
+
+size_t chunk_bytes(size_t size, size_t width) {
+  const size_t chunks = std::clamp<size_t>(8192 / width, 1, 256);
+  size_t chunk = 64 << 10;
+  while (chunk <= (size - 1) / chunks) chunk *= 2;
+  return chunk;
+}
+
+py::list as_list(const std::vector<uint32_t>& digests) {
+  py::list row;
+  for (const uint32_t digest : digests) row.append(digest);
+  return row;
+}
 
 bool adds_up_to_zero(Call& call, uint64_t balance) {
   call.post(kConfirm, {reinterpret_cast<const char*>(&balance), sizeof balance});

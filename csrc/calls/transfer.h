@@ -6,6 +6,14 @@
 
 namespace commcheck::calls {
 
+// As Plan.chunk_size.
+size_t chunk_bytes(size_t size, size_t width);
+py::list as_list(const std::vector<uint32_t>& digests);
+
+inline void require_size(std::string_view payload, size_t size) {
+  if (payload.size() != size) throw std::length_error("a record has a payload of the wrong size");
+}
+
 // The round that confirms a transfer.
 bool adds_up_to_zero(Call& call, uint64_t balance);
 

@@ -48,6 +48,11 @@ struct Note {
   char text[kNoteBytes - 4];
 };
 
+// How far a rank has come in an all-reduce.
+struct Stages {
+  std::atomic<uint64_t> sent, folded, collected;
+};
+
 // Only a seat's own rank writes to it.
 struct Seat {
   alignas(kApart) std::atomic<uint64_t> arrived;  // the last round that counted this rank
@@ -58,6 +63,7 @@ struct Seat {
   // Cursors are (round << 32) + pieces, so that they never need a reset.
   alignas(kApart) std::atomic<uint64_t> produced;
   alignas(kApart) std::atomic<uint64_t> consumed[kMaxSeats];
+  alignas(kApart) Stages stages;
   alignas(4096) char ring[kRingPieces][kPieceBytes];
 };
 

@@ -71,6 +71,10 @@ void Rounds::post(const Record& record) {
   if (count + 1 == number_ * size()) ring(bell());
 }
 
+bool Rounds::spin() const {
+  return settled() || (!crowded_ && spin_until([this] { return settled(); }));
+}
+
 bool Rounds::wait(double seconds) const {
   wait_until(bell(), after(seconds), [this] { return settled(); });
   return complete();

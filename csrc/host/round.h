@@ -37,6 +37,8 @@ class Rounds {
   bool complete() const { return (header_.arrivals.load() & ~kClosed) >= number_ * size(); }
   bool closed() const { return header_.arrivals.load() & kClosed; }
   bool settled() const { return header_.arrivals.load() >= number_ * size(); }
+  // Waits for a few microseconds at most. Returns whether the round is settled.
+  bool spin() const;
   // Returns whether the round is complete.
   bool wait(double seconds) const;
   // Gives up on the current round. Returns false, and does nothing, if it is complete.

@@ -20,14 +20,9 @@ Stream::Stream(const Rounds& rounds, std::vector<Channel> channels)
   }
 }
 
-// Whether a cursor belongs to this stream and has passed a piece. Its round wraps at 2^32.
-bool Stream::passed(uint64_t cursor, size_t piece) const {
-  return cursor - origin_ > piece && cursor - origin_ <= UINT32_MAX;
-}
-
 bool Stream::all_have_read(const Channel& channel, size_t piece) const {
   return std::all_of(channel.readers.begin(), channel.readers.end(), [&](size_t reader) {
-    return passed(rounds_.seat(reader).consumed[channel.writer].load(), piece);
+    return passed(rounds_.seat(reader).consumed[channel.writer].load(), origin_, piece);
   });
 }
 
@@ -38,7 +33,7 @@ bool Stream::ready(const Channel& channel) const {
     const Seat& seat = rounds_.seat(channel.writer);
     return (channel.label == 0 ||
             seat.consumed[channel.writer].load() == origin_ + channel.label) &&
-           passed(seat.produced.load(), done);
+           passed(seat.produced.load(), origin_, done);
   }
   if (in_ring_ != nullptr && in_ring_ != &channel) {
     return is_moved(*in_ring_) && all_have_read(*in_ring_, in_ring_->pieces_done - 1);
@@ -85,24 +80,20 @@ void Stream::write_ahead() {
 }
 
 bool Stream::pump(double seconds) {
-  const auto deadline = after(seconds);
   const auto any_ready = [this] {
-    return rounds_.closed() || std::any_of(channels_.begin(), channels_.end(),
-                                           [this](const Channel& c) { return ready(c); });
+    return std::any_of(channels_.begin(), channels_.end(),
+                       [this](const Channel& channel) { return ready(channel); });
   };
-  while (!finished()) {
+  const auto step = [this] {
     bool moved = false;
     for (Channel& channel : channels_) {
       if (!ready(channel)) continue;
       move_piece(channel);
       moved = true;
     }
-    if (Clock::now() >= deadline || (!moved && rounds_.closed())) return false;
-    if (!moved && (rounds_.crowded() || !spin_until(any_ready))) {
-      wait_until(rounds_.bell(), deadline, any_ready);
-    }
-  }
-  return true;
+    return moved;
+  };
+  return pump_until(rounds_, seconds, [this] { return finished(); }, any_ready, step);
 }
 
 uint64_t fingerprint(size_t sender, size_t first_receiver, const std::vector<uint32_t>& digests) {

@@ -6,6 +6,28 @@
 
 namespace commcheck::host {
 
+// Whether a cursor counts from `origin` and has passed a piece. Its round wraps at 2^32.
+inline bool passed(uint64_t cursor, uint64_t origin, size_t piece) {
+  return cursor - origin > piece && cursor - origin <= UINT32_MAX;
+}
+
+// Takes steps for about `seconds`, or until the rounds are closed. `step` returns whether it found
+// work, and `ready` whether it would.
+template <typename Finished, typename Ready, typename Step>
+bool pump_until(const Rounds& rounds, double seconds, Finished finished, Ready ready, Step step) {
+  const auto deadline = after(seconds);
+  const auto wakes = [&] { return ready() || rounds.closed(); };
+  while (!finished()) {
+    const bool moved = step();
+    if (finished()) break;
+    if (Clock::now() >= deadline || (!moved && rounds.closed())) return false;
+    if (!moved && (rounds.crowded() || !spin_until(wakes))) {
+      wait_until(rounds.bell(), deadline, wakes);
+    }
+  }
+  return true;
+}
+
 // Moves payloads between the ranks of one host through their rings, checksumming as it copies. A
 // rank writes its payloads in turn, each for any number of readers, and reads at most one from each
 // other rank. A round must lie between two streams.
@@ -41,7 +63,6 @@ class Stream {
 
  private:
   static bool is_moved(const Channel& c) { return c.pieces_done * kPieceBytes >= c.size; }
-  bool passed(uint64_t cursor, size_t piece) const;
   bool all_have_read(const Channel& channel, size_t piece) const;
   bool ready(const Channel& channel) const;
   void move_piece(Channel& channel);

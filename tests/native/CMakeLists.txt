@@ -7,9 +7,10 @@ set(COMMCHECK_CUDA OFF CACHE STRING "")
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 include_directories(${csrc})
 add_subdirectory(${csrc}/crc32c crc32c)
+add_subdirectory(${csrc}/reduce reduce)
 
 find_package(Threads REQUIRED)
 add_executable(stress stress.cpp ${csrc}/host/round.cpp ${csrc}/host/segment.cpp
-                      ${csrc}/host/stream.cpp)
-target_link_libraries(stress PRIVATE commcheck_crc32c Threads::Threads rt)
+                      ${csrc}/host/stream.cpp ${csrc}/host/all_reduce.cpp)
+target_link_libraries(stress PRIVATE commcheck_crc32c commcheck_reduce Threads::Threads rt)
 target_link_options(stress PRIVATE "LINKER:--wrap=mmap,--wrap=munmap")

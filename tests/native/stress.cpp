@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "crc32c/crc32c.h"
-#include "host/stream.h"
+#include "host/all_reduce.h"
 
 #define CHECK(condition) \
   ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
@@ -53,15 +53,24 @@ std::string noise(size_t seed, size_t size) {
   return data;
 }
 
-void meet(Rounds& rounds) {
+void post(Rounds& rounds) {
   const size_t number = rounds.number() + 1;
   rounds.post({"signature", noise(number + rounds.own(), number * 37 % 4097), "site"});
+}
+
+void await(Rounds& rounds) {
+  const size_t number = rounds.number();
   CHECK(rounds.wait(100));
   RecordSlot copy;
   for (size_t member = 0; member < kRanks; ++member) {
     const auto record = rounds.read(member, copy);
     CHECK(record && record->payload == noise(number + member, number * 37 % 4097));
   }
+}
+
+void meet(Rounds& rounds) {
+  post(rounds);
+  await(rounds);
 }
 
 void rounds_and_verdicts(Rounds& rounds) {
@@ -93,8 +102,11 @@ void streams(Rounds& rounds) {
                           {{data, cut}, {data, 0}, {data + cut, size - cut}},
                           2 * kPieceBytes});
     }
-    meet(rounds);
+    meet(rounds);  // as the one that confirms the last stream
+    post(rounds);
     Stream stream(rounds, channels);
+    if (own_dice() % 2) stream.write_ahead();
+    await(rounds);
     CHECK(stream.pump(100) && held == sent);
     for (const auto& channel : stream.channels()) {
       for (size_t chunk = 0; chunk < channel.digests.size(); ++chunk) {
@@ -126,6 +138,42 @@ void streams_in_turn(Rounds& rounds) {
     CHECK(Stream(rounds, channels).pump(100));
     for (size_t peer = 0; peer < kRanks; ++peer)
       CHECK(peer == own || held[peer] == payload(peer, own));
+  }
+}
+
+// In place, between streams that use the same rings, and with pauses at any point.
+void all_reduces(Rounds& rounds) {
+  std::mt19937 shared_dice(3), own_dice(rounds.own());
+  const auto kernel = reduce::find_kernel("uint8", "sum").value();
+  const size_t own = rounds.own();
+  for (size_t turn = 0; turn < 24; ++turn) {
+    const size_t size = 1 + shared_dice() % (100 << turn % 6 * 3);
+    std::string sum(size, 0);
+    for (size_t member = 0; member < kRanks; ++member) {
+      const std::string each = noise(turn + member, size);
+      for (size_t at = 0; at < size; at += 61) sum[at] = static_cast<char>(sum[at] + each[at]);
+    }
+    std::string data = noise(turn + own, size), backup(size, '?');
+    post(rounds);
+    AllReduce stages(rounds, kernel, data.data(), size, 2 * AllReduce::kStageBytes, backup.data());
+    if (own_dice() % 2) stages.write_ahead();
+    await(rounds);
+    while (!stages.pump(own_dice() % 2 * 0.001)) {
+    }
+    CHECK(data == sum);
+
+    const size_t next = (own + 1) % kRanks, previous = (own + kRanks - 1) % kRanks;
+    const auto print = [](const auto& row) { return std::to_string(fingerprint(0, 0, row)); };
+    rounds.post({"confirm", print(stages.sent_to(next)), ""});
+    RecordSlot copy;
+    CHECK(rounds.wait(100));
+    CHECK(rounds.read(previous, copy).value().payload == print(stages.received_from(previous)));
+    stages.undo();
+    CHECK(data == noise(turn + own, size));
+
+    Stream stream(rounds, {{0, {1, 2}, 0, {{data.data(), size}}, kPieceBytes}});
+    CHECK(stream.pump(100) && data == noise(turn, size));
+    meet(rounds);
   }
 }
 
@@ -216,6 +264,7 @@ int main() {
   giving_up();
   garbage();
   on_each_rank(streams_in_turn);
+  on_each_rank(all_reduces);
   yielding();
   std::puts("stress: ok");
 }

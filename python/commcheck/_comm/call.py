@@ -308,6 +308,8 @@ class Call:
 class ResumedCall(Call):
     """Continues a native call, which holds the communicator's turn and will call `__exit__`."""
 
+    overwritten = False  # as that of a `Reduction`
+
     def __init__(
         self,
         name: str,

@@ -5,10 +5,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from commcheck._base import CommCheckError
 from commcheck._buffers import Array, Block, Buffer, blocks_of
 from commcheck._comm import Call
 from commcheck._native import reduce
@@ -26,6 +28,37 @@ from commcheck._transport import (
 
 # Up to this, over all ranks, one transfer of everything to everybody beats two smaller ones.
 _GATHERED_BYTES = 256 << 10
+
+_OPS = {"sum": "SUM", "avg": "AVG", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+_LOST = "The input is lost, since part of it is overwritten, and the group is unusable."
+
+
+def name_of_op(op: Any) -> str:
+    if isinstance(op, str):
+        if op in _OPS:
+            return str.__str__(op)
+        shown = repr(op)
+    else:
+        ops = getattr(sys.modules.get("torch.distributed"), "ReduceOp", None)
+        if ops is None or not isinstance(op, ops):
+            raise TypeError(f"op must be a string or a ReduceOp, not {type(op).__name__}")
+        kind = getattr(op, "op", op).name
+        for name, member in _OPS.items():
+            if member == kind:
+                return name
+        shown = f"ReduceOp.{kind}"
+    raise ValueError(f'op must be "sum", "avg", "prod", "min" or "max", not {shown}')
+
+
+def declare_lost(call: Call, error: BaseException) -> None:
+    """A retry would add partial sums, so there must be none."""
+    if isinstance(error, CommCheckError):
+        error.args = (f"{error}\n  {_LOST}",)
+        if error.group_usable:
+            call.comm.break_with(error)
+            call.comm.rounds.leave(f"lost its input in {call.title}")
+    elif hasattr(error, "add_note"):  # an interrupt, with which the call has left the group
+        error.add_note(f"{call.title}: {_LOST}")
 
 
 def require_reducible(array: Array, op: str) -> None:
@@ -56,7 +89,7 @@ class Reduction:
             return partial(self._fold_payloads, array, opened, payloads)
         array.require_writable()
         self._agree(array, b"", NOBODY)
-        return self._all_reduce_agreed(array)
+        return self.all_reduce_agreed(array)
 
     def all_reduce_into(self, array: Array, result: Buffer) -> None:
         """For ranks that have agreed on the array. `result` may be its own memory."""
@@ -105,7 +138,7 @@ class Reduction:
         self._spare = None
         return list(blocks_of(array.shape, array.itemsize, step_bytes(self.call, array.gpu)))
 
-    def _all_reduce_agreed(self, array: Array) -> Callable[[], object]:
+    def all_reduce_agreed(self, array: Array) -> Callable[[], object]:
         if self.call.comm.size == 1:
             return lambda: None
         blocks = self._blocks(array)

@@ -4,10 +4,10 @@ A public function tries its native call first. That returns DECLINED, with nothi
 the group is on one host and the arguments are plain.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Final
 
@@ -17,11 +17,12 @@ from commcheck._base import hooks, settings, stacks
 from commcheck._buffers import host_array
 from commcheck._comm import Call, Communicator, ResumedCall, communicator_of, sign_step
 from commcheck._native import calls as native
+from commcheck._ops.folding import Reduction, declare_lost, name_of_op
 from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 from commcheck._ops.pickling.pickler import load
 from commcheck._protocol import EVERYBODY, MAX_PAYLOAD, as_tag, sign_call
 from commcheck._rounds import SharedMemoryRounds
-from commcheck._transport import confirm, plan_broadcast, plan_gather
+from commcheck._transport import Move, Plan, confirm, plan_broadcast, plan_gather
 
 __all__ = ["DECLINED", "native", "ordinary_calls"]
 
@@ -43,22 +44,43 @@ def ordinary_calls() -> Iterator[None]:
 
 
 def _describe(
-    name: str, comm: Communicator, root: int, tag: Any, value: Any
-) -> tuple[bytes, int, bool, Callable[[], Any] | None] | None:
-    """The signature, the item size, whether items are complex, and what makes such an array."""
+    name: str, comm: Communicator, root: int, tag: Any, value: Any, op: str | None
+) -> tuple[bytes, str, int, Callable[[], Any] | None] | None:
+    """The signature, and of an array its dtype, its item size and what makes another."""
     rank = None if root < 0 else comm.ranks[root]
     tag = None if tag is None else as_tag(tag)
+    op = None if op is None else name_of_op(op)
     if value is None:
-        return sign_call(name, rank, tag, None, None, False, None), 0, False, None
+        return sign_call(name, rank, tag, None, None, False), "", 0, None
     array = host_array(value)
-    signature = sign_call(name, rank, tag, array.dtype, array.shape, False, None)
     if not isinstance(value, np.ndarray):
-        torch = sys.modules["torch"]
-        empty = functools.partial(torch.empty, array.shape, dtype=value.dtype, device="cpu")
-        return signature, array.itemsize, value.dtype.is_complex, empty
-    if value.dtype.names is not None:  # there may be gaps between the fields
-        return None
-    return signature, array.itemsize, False, functools.partial(np.empty, array.shape, value.dtype)
+        empty = partial(sys.modules["torch"].empty, array.shape, dtype=value.dtype, device="cpu")
+    elif value.dtype.names is None:
+        empty = partial(np.empty, array.shape, value.dtype)
+    else:
+        return None  # there may be gaps between the fields
+    signature = sign_call(name, rank, tag, array.dtype, array.shape, False, None, op)
+    return signature, array.dtype, array.itemsize, empty
+
+
+def _fail(call: ResumedCall, error: BaseException, overwritten: bool) -> None:
+    try:
+        call.__exit__(type(error), error, None)
+    except BaseException as verdict:
+        error = verdict
+        raise
+    finally:
+        if overwritten or call.overwritten:
+            declare_lost(call, error)
+        del error  # a cycle would pin the frames
+
+
+def _reduce_by_plans(call: ResumedCall, value: Any, op: str) -> None:
+    reduction = Reduction(call, op)
+    try:
+        reduction.all_reduce_agreed(host_array(value))()
+    finally:
+        call.overwritten = reduction.overwritten
 
 
 def _await_round(call: Call, signature: bytes) -> Sequence[bytes]:
@@ -76,6 +98,15 @@ def _explain_damage(
     confirm(call, plan, dict(zip(plan.moves, digests, strict=True)), "")
 
 
+def _explain_damaged_stages(
+    call: Call, size: int, digests: dict[tuple[int, int], list[int]]
+) -> None:
+    """`digests` are by sender and receiver, and cover chunks of the whole array."""
+    moves = {Move(s, range(r, r + 1), range(size)): row for (s, r), row in digests.items()}
+    plan = Plan(list(moves), "all_to_all", None, call.comm.size, size, sliced=True)
+    confirm(call, plan, moves, "These bytes are of the input or of the result.")
+
+
 native.use_helpers(
     SimpleNamespace(
         DECLINED=DECLINED,
@@ -88,8 +119,12 @@ native.use_helpers(
         communicator_of=communicator_of,
         describe=_describe,
         explain_damage=_explain_damage,
+        explain_damaged_stages=_explain_damaged_stages,
+        fail=_fail,
         gather_objects=gather_objects,
         load=load,
+        name_of_op=name_of_op,
+        reduce_by_plans=_reduce_by_plans,
         settings=settings,
         sign_step=sign_step,
         stacks=stacks,
