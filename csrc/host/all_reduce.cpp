@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "crc32c/crc32c.h"
+#include "host/store_policy.h"
 
 namespace commcheck::host {
 namespace {
@@ -81,7 +82,7 @@ void AllReduce::send() {
     if (owner == own_) continue;
     const auto [offset, size] = piece(stage, owner);
     uint32_t& digest = crc(kSent, owner, stage);
-    digest = crc32c::copy(digest, slot(own_, stage) + offset, input + offset, size);
+    digest = write_to_ring(digest, slot(own_, stage) + offset, input + offset, size);
   }
   advance(&Stages::sent, sent_);
   if (backup_) std::memcpy(backup_ + stage * kStageBytes, input, stage_size(stage));
@@ -95,8 +96,9 @@ void AllReduce::fold() {
     sources_[member] = {slot(member, stage) + offset, &crc(kReceived, member, stage)};
   }
   sources_[own_] = {own};
-  reduce::fold(kernel_, sources_.data(), sources_.size(),
-               {slot(own_, stage) + offset, &crc(kResult, own_, stage), own}, size);
+  reduce::fold(kernel_, sources_.data(), sources_.size(), {own}, size);
+  uint32_t& digest = crc(kResult, own_, stage);
+  digest = write_to_ring(digest, slot(own_, stage) + offset, own, size);
   advance(&Stages::folded, folded_);
 }
 

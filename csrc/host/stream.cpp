@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "crc32c/crc32c.h"
+#include "host/store_policy.h"
 
 namespace commcheck::host {
 
@@ -51,7 +52,7 @@ void Stream::move_piece(Channel& channel) {
   for (char* const end = piece + size; piece < end;) {
     Part& part = channel.parts[channel.next_part];
     const size_t count = std::min<size_t>(part.size, end - piece);
-    digest = writing ? crc32c::copy(digest, piece, part.data, count)
+    digest = writing ? write_to_ring(digest, piece, part.data, count)
                      : copy_out(digest, part.data, piece, count);
     piece += count;
     part = {part.data + count, part.size - count};

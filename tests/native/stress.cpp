@@ -12,6 +12,7 @@
 
 #include "crc32c/crc32c.h"
 #include "host/all_reduce.h"
+#include "host/store_policy.h"
 
 #define CHECK(condition) \
   ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
@@ -244,6 +245,20 @@ void yielding() {
   }
 }
 
+// The policy follows the cheaper way as ranks move, and a preempted write hardly sways it.
+void choosing_stores() {
+  StorePolicy policy;
+  for (double cached : {0.18, 0.04, 0.18, 0.06}) {
+    int past_the_cache = 0;
+    for (int write = 1; write <= 10'000; ++write) {
+      const bool uncached = policy.next_write_is_uncached();
+      policy.note(uncached, write % 97 == 0 ? 100 : uncached ? 0.055 : cached);
+      past_the_cache += uncached;
+    }
+    CHECK(cached > 0.1 ? past_the_cache > 9'700 : past_the_cache < 300);
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -266,5 +281,6 @@ int main() {
   on_each_rank(streams_in_turn);
   on_each_rank(all_reduces);
   yielding();
+  choosing_stores();
   std::puts("stress: ok");
 }
