@@ -3,6 +3,7 @@ import contextlib
 import functools
 import os
 import re
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,12 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # The live records of the tests' jobs, killed ones included, go with the session.
+    runtime = tempfile.TemporaryDirectory(prefix="commcheck-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(runtime.cleanup)
+    os.environ["XDG_RUNTIME_DIR"] = runtime.name
+    for name in ("COMMCHECK_DIR", "COMMCHECK_RUNTIME_DIR"):
+        os.environ.pop(name, None)
     # Under PYTHONDONTWRITEBYTECODE, every rank and command would compile what it imports.
     for folder in ("python", "tests"):
         compileall.compile_dir(config.rootpath / folder, quiet=2, rx=re.compile(r"/test_\w+\.py$"))

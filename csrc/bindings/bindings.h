@@ -28,6 +28,7 @@ class Bytes {
 };
 
 void bind_calls(py::module_ module);
+void bind_call_log(py::module_ module);
 void bind_crc32c(py::module_ module);
 void bind_guard(py::module_ module);
 void bind_guard_calls(py::module_ module);

@@ -35,10 +35,10 @@ void bind_journal(py::module_& module) {
   py::class_<CallKind, std::shared_ptr<CallKind>>(module, "CallKind")
       .def(py::init([](py::object owner, py::object ranks, py::object description, py::object site,
                        uint64_t required_hash, uint64_t optional_hash, uint64_t balance,
-                       uint64_t label) {
+                       uint64_t label, py::bytes logged) {
         Numbering* sequence = &owner.cast<Numbering&>();
         return share(CallKind{owner, ranks, description, site, sequence, required_hash,
-                              optional_hash, balance, label});
+                              optional_hash, balance, label, logged});
       }));
 
   py::class_<Entry, EntryPtr>(module, "Entry")

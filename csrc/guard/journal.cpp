@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "guard/arena.h"
+#include "host/call_log.h"
 
 namespace commcheck::guard {
 
@@ -21,6 +22,9 @@ EntryPtr EntryRing::add(std::shared_ptr<const CallKind> subject, uint64_t number
   auto entry = share(Entry(std::move(subject), number ? number : sequence.count + 1));
   entry->state = state;
   sequence.count = entry->number;
+  if (const std::string_view text = entry->subject->logged; !text.empty()) {
+    host::log_call(entry->number, {text});
+  }
 
   // Freeing an entry can run Python code, and so other threads. These are freed last.
   const EntryPtr last = std::exchange(last_[&sequence], entry);

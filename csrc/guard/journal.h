@@ -36,6 +36,7 @@ struct CallKind {
   py::object owner, ranks, description, site;
   Numbering* sequence;  // in `owner`
   uint64_t required_hash, optional_hash, balance, label;
+  py::bytes logged;  // the four parts of its text in the call log, or nothing
 };
 
 struct Entry {

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+from commcheck._base.errors import CommCheckError
 from commcheck._base.text import clip, name_exception
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -41,6 +42,13 @@ def public_call_site() -> bytes:
     except ValueError:  # called from C, as by atexit
         return b"?"
     return name_site(frame.f_code.co_filename, frame.f_lineno) or call_site(frame)
+
+
+def users_site(innermost: FrameType) -> str:
+    """The innermost line of a stack that is the program's own."""
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    own = (frame for frame in frames if is_users(frame.f_code.co_filename))
+    return call_site(next(own, innermost)).decode()
 
 
 def frame_of(thread: int) -> FrameType | None:
@@ -81,6 +89,9 @@ def name_departure(verb: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if is_users(f.filename)), None)
     site = f" at {name_site(frame.filename, frame.lineno).decode()}" if frame else ""
+    if isinstance(error, CommCheckError):  # all ranks have its details
+        headline = str(error).partition("\n")[0]
+        return f"{verb} with {type(error).__name__}: {clip(headline, 400)}{site}"
     return f"{verb} with {name_exception(error)}{site}"
 
 

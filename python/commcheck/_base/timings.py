@@ -50,6 +50,16 @@ class Timings:
     sigterm_store: float = 0.5  # for a request, once SIGTERM has come
     sigterm_stall: float = 2.0  # a job that has waited so long is reported as stalled
 
+    # The ranks' records
+    record_interval: float = 1.0  # between two writes of a rank's live record
+    record_life: float = 2.5  # a rank whose live record is older counts as silent
+    least_stall: float = 3.0  # for `status`, a job that has waited less is moving
+    answer_per_rank: float = 0.002  # on top of `answer`, where all ranks are asked
+    longest_save_pause: float = 60.0  # between the saves of a record that is kept
+    save_at_exit: float = 2.0  # for the file system, and for the other ranks' records
+    save_at_death: float = 0.8  # the same once a signal has come
+    unclaimed_record_life: float = 86400.0  # of a live record whose process cannot be seen
+
     # The guard
     unguarded_ranks: float = 4.0  # at start-up, for ranks that may have no guard
     monitor_interval: float = 0.1  # between the monitor's looks at the journal

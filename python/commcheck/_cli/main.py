@@ -12,6 +12,8 @@ _SUBCOMMANDS = {
     "bench": "measure and verify collectives, and find a bad host",
     "doctor": "say why a job cannot start",
     "guard": "run a script with every collective checked",
+    "report": "explain a job that has ended, from its records",
+    "status": "ask a running job whether it moves, and why not",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import TracebackType
@@ -27,6 +28,7 @@ from commcheck._base import (
 )
 from commcheck._comm.communicator import Communicator
 from commcheck._comm.registry import communicator_of, communicators
+from commcheck._native.host import log_call
 from commcheck._protocol import (
     DAMAGE,
     GO,
@@ -38,7 +40,7 @@ from commcheck._protocol import (
     sign,
     sign_call,
 )
-from commcheck._status import first_rank
+from commcheck._status import findings, first_rank
 
 
 def usual_timeout(limit: float) -> float:
@@ -111,6 +113,7 @@ class Call:
             raise CommCheckError(f"{text}; one thread at a time may use a group", [comm.rank])
         self.number = comm.calls = comm.calls + 1
         comm.active = self
+        log_call(self.number, comm.key, self.name, "", self.site)
         return self
 
     def __exit__(
@@ -246,6 +249,7 @@ class Call:
                 comm.rounds.leave("gave up after two corrupt calls in a row")
         if not error.group_usable:
             comm.break_with(error)
+        findings.fault(error, comm.key, self.number)
         self._raised = error
         try:
             raise error from (self.failure if isinstance(error, RankError) else self.cause)
@@ -256,6 +260,8 @@ class Call:
         if self.is_active and report.ranks:
             limit = "" if math.isinf(self.timeout) else f" for up to {name_seconds(self.timeout)}"
             first_rank.warn(self.comm.watcher, f"commcheck: still waiting{limit}: {report.message}")
+            comm, number = weakref.ref(self.comm), self.number
+            findings.stall(report, self.comm.key, number, lambda: _has_ended(comm(), number))
 
     def _log_failure(self, error: BaseException, told: threading.Event) -> None:
         """The others may be blocked in a plain collective, and never come to hear of it."""
@@ -327,6 +333,10 @@ class ResumedCall(Call):
 
 def sign_step(call: str, step: str, tag: str | int | None) -> bytes:
     return sign_call(f"{call} [{step}]", None, tag, None, None, False)
+
+
+def _has_ended(comm: Communicator | None, number: int) -> bool:
+    return comm is None or comm.active is None or comm.calls != number
 
 
 def own_call() -> Call | None:

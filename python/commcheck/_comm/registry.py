@@ -23,7 +23,7 @@ from commcheck._comm import call_status
 from commcheck._comm.communicator import Communicator
 from commcheck._protocol import Answer, Question
 from commcheck._rounds import Bootstrap, Reservation, reserve_stores
-from commcheck._status import Watcher, findings, termination
+from commcheck._status import RankRecorder, Watcher, termination
 from commcheck._store import Connection, StoreClient
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class Registry:
             client = StoreClient(_torch.store_of(default), on_end=_fail_over)
             who = process.identify(_last_closed)
             self.watcher = Watcher(client, default.rank(), default.size(), who, self)
-            findings.start(self.watcher)
-            self._sigterm = termination.SigtermListener(self.watcher)
+            self.recorder = RankRecorder(self.watcher)
+            self._sigterm = termination.SigtermListener(self.watcher, self.recorder)
         _when_freed(default, self.close, "destroyed its process group")
 
     def open(self, group: ProcessGroup) -> Communicator:
@@ -67,7 +67,6 @@ class Registry:
                 return
             for hook in hooks.before_close:
                 hook()
-            findings.flush()
             _registry, _last_closed = None, process.uptime()
             exit_reason = stacks.name_departure(verb)
             comms = list(communicators.values())
@@ -76,6 +75,8 @@ class Registry:
                 comm.close(exit_reason)
             if self.watcher is not None:
                 self._sigterm.close()
+                self.recorder.end(exit_reason, timings.save_at_exit)
+                self.recorder.close()
                 if verb != "exited":
                     self.watcher.let_host_go_first()
                 linger = timings.store_host_linger if healthy else timings.report

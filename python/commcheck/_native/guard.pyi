@@ -70,6 +70,7 @@ class CallKind:
         optional_hash: int,
         balance: int,
         label: int,
+        logged: bytes,
         /,
     ) -> None: ...
 

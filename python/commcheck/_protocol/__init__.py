@@ -1,7 +1,7 @@
 """What ranks post in a round, and the verdict that follows. Pure."""
 
 from commcheck._protocol import codec
-from commcheck._protocol.codec import seal, unseal
+from commcheck._protocol.codec import parse, seal, unseal
 from commcheck._protocol.membership import Membership
 from commcheck._protocol.mismatch import (
     TIE,
@@ -12,7 +12,7 @@ from commcheck._protocol.mismatch import (
     odd_ones_out,
     write_mismatch,
 )
-from commcheck._protocol.question import Answer, Question
+from commcheck._protocol.question import Answer, Question, is_well_formed
 from commcheck._protocol.record import (
     DAMAGED,
     ENCLOSED,
@@ -71,11 +71,13 @@ __all__ = [
     "differing_fields",
     "differs_on",
     "disagree_on",
+    "is_well_formed",
     "judge",
     "name_call",
     "note_tie",
     "odd_ones_out",
     "pack_records",
+    "parse",
     "seal",
     "sign",
     "sign_call",

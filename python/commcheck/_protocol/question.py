@@ -1,7 +1,13 @@
 """What a rank's watcher is asked, and what it answers. Both travel as JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
+
+_SHAPES = {
+    **dict.fromkeys(["group", "closed"], str),
+    **dict.fromkeys(["keep", "discard"], int),
+    **{"show": [str, str], "leaving": [int, str], "record": bool, "guard": dict},
+}
 
 
 class Question(TypedDict, total=False):
@@ -13,7 +19,10 @@ class Question(TypedDict, total=False):
     show: tuple[str, str]  # a report for this rank's log, and where it has been written already
     leaving: tuple[int, str]  # the store's host, which is about to end it, and its exit reason
     within: float  # the seconds for which that host will wait
-    record: bool  # the answer is for the rank's record, and so has its last fields too
+    record: bool  # the answer is to have the fields of the rank's record; if false, no `calls`
+    keep: int  # the rank at whose stall each record is to be saved, or -1 at a fault
+    verdict: Sequence[Any]  # the `JobFinding` for which they are
+    discard: int  # the rank whose stall is over
     guard: dict[str, Any]
 
 
@@ -30,3 +39,26 @@ class Answer(TypedDict, total=False):
     neighbours: list[tuple[int, str | None]]  # the ranks of its machine that are not running
     guard: dict[str, Any]  # added through `hooks.on_question`
     lateness: Sequence[Any]  # a `Lateness`, added in the same way
+    # Only for the rank's record:
+    time: float  # Unix time
+    calls: Sequence[Any]  # each a `RecordedCall`
+    findings: Sequence[Any]  # each a `JobFinding`
+    still: float  # the seconds since it made a call or moved to another line
+    loading: bool  # whether it waits for a DataLoader
+    may_wait: bool  # whether it does, or is in a plain call, for however short a time
+    patience: float  # the seconds after which it warns of a stall
+
+
+def is_well_formed(question: Mapping[str, Any]) -> bool:
+    """Anybody who reaches the store can ask. Fields of a later release are let through."""
+    # The id becomes part of a key, and a key that is too long ends the watcher's connection.
+    name, within = question.get("id"), question.get("within")
+    if not (isinstance(name, str) and name.isascii() and name.isalnum() and len(name) <= 64):
+        return False
+    if "leaving" in question and not (isinstance(within, int | float) and 0 <= within < 3600):
+        return False
+    shapes = {
+        field: [type(each) for each in value] if isinstance(value, list) else type(value)
+        for field, value in question.items()
+    }
+    return all(shapes.get(field, shape) == shape for field, shape in _SHAPES.items())

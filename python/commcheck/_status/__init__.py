@@ -11,15 +11,26 @@ from commcheck._status.absence_report import (
     write_report,
 )
 from commcheck._status.diagnosis import Certainty, Diagnosis, RankStatus, Wait
-from commcheck._status.job import findings
+from commcheck._status.job import (
+    assessment,
+    error_output,
+    files,
+    findings,
+    recorder,
+    reports,
+    runtime,
+)
+from commcheck._status.job import model as job_model
+from commcheck._status.job.assessment import TERMINATED
 from commcheck._status.job.model import JobFinding, JobReport, Lateness, RankRecord, RecordedCall
-from commcheck._status.job_id import Job
+from commcheck._status.job.recorder import RankRecorder
+from commcheck._status.job_id import JOB_KEY, Job, read_job
 from commcheck._status.polling import WaitingCall, investigate
 from commcheck._status.store_loss import host_left, report_store_loss, store_lost
-from commcheck._status.termination import TERMINATED
 from commcheck._status.watcher import Watched, Watcher
 
 __all__ = [
+    "JOB_KEY",
     "TERMINATED",
     "Certainty",
     "Diagnosis",
@@ -29,6 +40,7 @@ __all__ = [
     "Lateness",
     "Presence",
     "RankRecord",
+    "RankRecorder",
     "RankStatus",
     "RecordedCall",
     "Stall",
@@ -36,16 +48,24 @@ __all__ = [
     "WaitingCall",
     "Watched",
     "Watcher",
+    "assessment",
     "describe_rank",
     "diagnosis",
+    "error_output",
+    "files",
     "findings",
     "first_rank",
     "host_left",
     "investigate",
+    "job_model",
     "least_wait",
     "polling",
     "questions",
+    "read_job",
+    "recorder",
     "report_store_loss",
+    "reports",
+    "runtime",
     "store_lost",
     "table_of_ranks",
     "termination",

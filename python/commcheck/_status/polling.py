@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
-from commcheck._base import DEAD, STOPPED, Deadline, timings
+from commcheck._base import DEAD, STOPPED, Deadline, Identity, timings
 from commcheck._protocol import Membership, Question, Verdict
 from commcheck._status.absence_report import Presence, Stall, least_wait, write_report
 from commcheck._status.diagnosis import RankStatus, diagnose
+from commcheck._status.job_id import Job
 from commcheck._status.questions import Registration, ask
 from commcheck._status.watcher import Watcher
+from commcheck._store import StoreClient
 
 _MOST_FOLLOWED = 1024
 
@@ -21,6 +23,16 @@ class WaitingCall(Protocol):
 
     @property
     def title(self) -> str: ...
+
+
+class Asker(Protocol):
+    """A rank's watcher, or `commcheck status`."""
+
+    client: StoreClient
+    who: Identity
+    job: Job
+
+    def neighbour(self, rank: int) -> Identity | None: ...
 
 
 def investigate(
@@ -81,7 +93,7 @@ def follow_waits(
 
 
 def look_for(
-    watcher: Watcher,
+    watcher: Asker,
     suspects: Collection[int],
     question: Question,
     gone: Mapping[int, str],
@@ -109,7 +121,9 @@ def look_for(
     statuses = {}
     for rank in suspects:
         entry, answered = heard.get(rank, (None, False))
-        if entry and not answered and not met and entry.who.predates(me):
+        if entry and not answered and "record" in question:
+            entry = entry if entry.job == watcher.job.id else None
+        elif entry and not answered and not met and entry.who.predates(me):
             entry = None
         who = entry.who if entry else watcher.neighbour(rank)
         state = (who and who.state(me)) or seen_by_others.get(rank)

@@ -11,15 +11,17 @@ from commcheck._base import Future, hooks, log, message, name_ranks, name_second
 from commcheck._native import host
 from commcheck._status import absence_report, polling
 from commcheck._status.diagnosis import RankStatus, diagnose
+from commcheck._status.job.assessment import ABORTED, TERMINATED
+from commcheck._status.job.model import FAULT
+from commcheck._status.job.recorder import RankRecorder
 from commcheck._status.watcher import Watcher
 from commcheck._store import StoreLost, elect
 
-TERMINATED = "terminated by SIGTERM"
-
 
 class SigtermListener:
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, recorder: RankRecorder) -> None:
         self._watcher = watcher
+        self._recorder = recorder
         self._reader, self._writer = os.pipe()
         with contextlib.suppress(RuntimeError):  # without a thread, the signal acts at once
             self._listening = Future(self._listen)
@@ -48,11 +50,19 @@ class SigtermListener:
                     lambda s: watcher.register_exit(s, TERMINATED), timings.sigterm_store
                 )
         explained = [hook() for hook in hooks.before_death]
-        if terminated and not any(explained):
+        self._recorder.end(TERMINATED if terminated else ABORTED, timings.save_at_death)
+        verdict = self._recorder.verdict
+        if terminated and verdict and verdict.severity == FAULT and not any(explained):
+            log.write(f"commcheck: rank {watcher.rank} {TERMINATED} after: {verdict.headline}")
+        elif terminated and not any(explained):
             if watcher.rank != 0:
                 time.sleep(timings.sigterm_head_start)
             if self._is_elected():
-                log.write(f"commcheck: {self._report()}")
+                time.sleep(timings.sigterm_head_start / 2)
+                ranks, seconds = range(watcher.world_size), timings.sigterm_store
+                statuses = polling.look_for(watcher, ranks, {"record": True}, {}, seconds, False)
+                log.write(f"commcheck: {self._report(statuses)}")
+                self._recorder.conclude(statuses, timings.save_at_death)
             if watcher.rank == 0:
                 time.sleep(timings.sigterm_head_start)  # until all have had the signal
 
@@ -64,10 +74,8 @@ class SigtermListener:
                 return True
         return watcher.rank == 0
 
-    def _report(self) -> str:
+    def _report(self, statuses: dict[int, RankStatus]) -> str:
         watcher, ranks = self._watcher, range(self._watcher.world_size)
-        time.sleep(timings.sigterm_head_start / 2)
-        statuses = polling.look_for(watcher, ranks, {}, {}, timings.sigterm_store, met=False)
         terminated = [rank for rank in ranks if statuses[rank].exit_reason == TERMINATED]
         headline = f"{name_ranks([watcher.rank, *terminated])} {TERMINATED}"
         if not terminated:

@@ -9,12 +9,12 @@ import operator
 import threading
 import time
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol, cast
 
 from commcheck._base import Deadline, Identity, clock, hooks, log, process, timings
 from commcheck._native import host
-from commcheck._protocol import Answer, Question, seal, unseal
+from commcheck._protocol import Answer, Question, is_well_formed, seal, unseal
 from commcheck._status import questions
 from commcheck._status.job_id import join_job, new_job
 from commcheck._status.questions import Registration
@@ -44,6 +44,7 @@ class Watcher:
         self.world_size = world_size
         self.watched = watched
         self.job = new_job(client, world_size)  # the ranks' common one, once `registered`
+        self.complete: Callable[[Question, Answer], None] = lambda *_: None  # by the recorder
         self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
@@ -101,7 +102,7 @@ class Watcher:
 
     def register_exit(self, store: Connection, exit_reason: str, with_stack: bool = True) -> None:
         """Leaves this rank's last answer in the store, for those that ask later."""
-        answer = self._describe({})
+        answer = self.describe({})
         if not with_stack:
             answer["stack"] = ""
         questions.register(
@@ -157,28 +158,29 @@ class Watcher:
                 return
             self._delete_answers(store, timings.answer_life)
             self.find_neighbours(store)
+            asked = [each for each in asked if is_well_formed(each)]
             for question in sorted(asked, key=lambda each: "leaving" in each):
                 try:
-                    if "id" in question and "leaving" in question:
+                    if "leaving" in question:
                         return self._let_go(store, question)
-                    if "id" in question:
-                        self._answer(store, question)
+                    self._answer(store, question)
                 except StoreLost:
                     raise
                 except Exception:
                     log.logger.debug("commcheck: a question goes unanswered", exc_info=True)
 
     def _answer(self, store: Connection, question: Question) -> None:
-        answer = self._describe(question)
+        answer = self.describe(question)
         answer["neighbours"] = [
             (r, s) for r, s in self.neighbours().items() if s != process.RUNNING
         ]
         self._answers.append((clock.now(), questions.reply(store, self.rank, question, answer)))
 
-    def _describe(self, question: Question) -> Answer:
+    def describe(self, question: Question) -> Answer:
         answer = self.watched.describe(question)
         for hook in hooks.on_question:
             hook(question, answer)
+        self.complete(question, answer)
         return answer
 
     def _delete_answers(self, store: Connection, age: float) -> None:
@@ -188,7 +190,7 @@ class Watcher:
     def _let_go(self, store: Connection, question: Question) -> None:
         leaver, exit_reason = question["leaving"]
         leaver, deadline = operator.index(leaver), Deadline(question["within"] - timings.let_go)
-        self._describe(question)
+        self.describe(question)
         self.watched.prepare_failover(store, leaver, question["id"])
         for _ in deadline.attempts(0.002):
             if not self.watched.needs_store(leaver, deadline.elapsed):

@@ -19,12 +19,21 @@ from commcheck._torch.distributed import (
     wraps_other_tensors,
 )
 from commcheck._torch.dynamo import untraced
+from commcheck._torch.plain_calls import (
+    before_loader_workers,
+    fetches_batch,
+    plain_call_in,
+    plain_launches,
+    waits_for_loader,
+)
 
 __all__ = [
     "backend",
     "backend_names",
+    "before_loader_workers",
     "cuda",
     "default_group",
+    "fetches_batch",
     "follow_groups",
     "global_ranks",
     "group_key",
@@ -33,10 +42,13 @@ __all__ = [
     "is_registered",
     "live_groups",
     "objects",
+    "plain_call_in",
+    "plain_launches",
     "store_of",
     "tcp_address",
     "timeout_of",
     "untraced",
     "uses_nccl",
+    "waits_for_loader",
     "wraps_other_tensors",
 ]

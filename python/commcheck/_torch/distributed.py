@@ -158,7 +158,7 @@ def _follow_extensions(c10d: Any) -> None:
         for group in list(c10d._world.pg_map):
             if uses_nccl(group):
                 seconds = _extension_of(group) + timeout.total_seconds()
-                _extensions[group] = _Extension(seconds, time.monotonic(), _launches(group))
+                _extensions[group] = _Extension(seconds, time.monotonic(), launches_on(group))
 
     c10d._add_ephemeral_timeout_for_all_pgs = extend_and_note
 
@@ -176,7 +176,8 @@ def store_of(group: ProcessGroup) -> Store:
 
 def tcp_address(store: Any) -> tuple[str, int] | None:
     """The server's host and port, if there is a TCPStore under the prefixes."""
-    c10d = sys.modules[_C10D]
+    if (c10d := sys.modules.get(_C10D)) is None:  # `commcheck status` has a client of its own
+        return None
     while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
     is_tcp = isinstance(store, sys.modules["torch.distributed"].TCPStore)
@@ -218,10 +219,10 @@ def _extension_of(group: ProcessGroup) -> float:
     if (extension := _extensions.get(group)) is None:
         return 0.0
     used = time.monotonic() - extension.granted > _configured_timeout(group) + extension.seconds
-    return 0.0 if used and _launches(group) > extension.launches + 1 else extension.seconds
+    return 0.0 if used and launches_on(group) > extension.launches + 1 else extension.seconds
 
 
-def _launches(group: Any) -> int:
+def launches_on(group: Any) -> int:
     try:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:  # a backend that keeps no count

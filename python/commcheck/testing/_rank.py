@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from commcheck._base import hooks, timings
+from commcheck._status import reports
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
@@ -91,6 +92,8 @@ def run_rank(job: RunRequest, rank: int, resources: RankResources) -> None:
 
 def _run(job: RunRequest, rank: int, resources: RankResources) -> RankOutcome:
     _become_like_caller(job, rank, resources.rendezvous)
+    os.environ.setdefault("COMMCHECK_RUNTIME_DIR", str(resources.directory / "runtime"))
+    reports.default_folder = str(resources.directory / reports.DEFAULT)
     for name, seconds in job.timings.items():
         setattr(timings, name, seconds)
     with shareable_imports() as imported:

@@ -10,6 +10,7 @@ from commcheck._store import Connection, StoreLost, election
 
 if TYPE_CHECKING:
     from commcheck._guard.compare.exchange import HashExchange
+    from commcheck._native.guard import Entry
     from commcheck._status import Watcher
 
 T = TypeVar("T")
@@ -34,6 +35,9 @@ class SharedState:
         if self._unanswered is not None and self._unanswered.wait(0):
             self._unanswered = None
         return self.watcher.client.lost or ("it gives no answer" if self._unanswered else "")
+
+    def is_agreed(self, entry: Entry) -> bool:
+        return self._exchange.agreed(entry)
 
     def probe(self) -> None:
         """Finds out whether silence is the store's. If so, nothing is asked until it answers."""

@@ -10,11 +10,20 @@ from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.model.journal import Kind, title
 from commcheck._native.guard import Entry, State
-from commcheck._status import Diagnosis, describe_rank, first_rank, table_of_ranks, write_deadlock
+from commcheck._protocol import MISSING, Verdict
+from commcheck._status import (
+    Diagnosis,
+    describe_rank,
+    findings,
+    first_rank,
+    table_of_ranks,
+    write_deadlock,
+)
 from commcheck._store import Connection, StoreLost
 
 _ENDED = "killed or finished: its process is gone, and the job's store is lost"
 _MOST_REMEMBERED = 1024
+_MOST_QUEUED = 2048  # a GPU takes no more launches behind a call that has not ended
 
 
 class Absences:
@@ -33,11 +42,9 @@ class Absences:
         if absent and self._is_news("final" if final else "late", snapshot, absent):
             report = snapshot.report(absent)
             if final:
-                self._warn(
-                    f"the backend is about to time out: {snapshot.with_history(report).message}"
-                )
-            else:
-                self._warn(f"still waiting: {report.message}")
+                report = snapshot.with_history(report)
+            lead = "the backend is about to time out" if final else "still waiting"
+            self._warn(lead, report, snapshot.entry)
 
     def warn_of_silence(self, snapshot: CallSnapshot, late: bool) -> None:
         """Where the call's end is unseen: names dead ranks, and once it is `late` all silent ones.
@@ -51,13 +58,11 @@ class Absences:
         dead = [rank for rank in silent if snapshot.statuses[rank].state == DEAD]
         if self._shared.trouble:
             if dead and self._is_new_here("dead"):
-                log.warn(
-                    f"commcheck guard: may be waiting: {snapshot.report(dead, _ENDED).message}"
-                )
+                self._warn("may be waiting", snapshot.report(dead, _ENDED), snapshot.entry)
             return
         absent = dead or (silent if late else [])
         if absent and self._is_news("dead" if dead else "silent", snapshot, absent):
-            self._warn(f"may be waiting: {snapshot.report(absent).message}")
+            self._warn("may be waiting", snapshot.report(absent), snapshot.entry)
 
     def warn_of_lost_store(self) -> None:
         """Without the store, each rank speaks for itself."""
@@ -72,7 +77,7 @@ class Absences:
         """Of one that is not certain."""
         sites = sorted({wait.site for wait in diagnosis.deadlock.values()})
         if self._is_first(f"deadlock/{zlib.crc32(ascii(sites).encode())}"):
-            self._warn(f"warning: {write_deadlock(diagnosis, snapshot.chain).message}")
+            self._warn("warning", write_deadlock(diagnosis, snapshot.chain), snapshot.entry)
 
     def is_to_report_stall(self, entry: Entry) -> bool:
         """Once for each place, on one rank: the call may merely be a long one."""
@@ -91,10 +96,23 @@ class Absences:
             ]
         verb = f"is polled by rank {self._watcher.rank}, and " if polled else ""
         headline = f"{title(entry)} {verb}has not finished in {name_seconds(seconds)}"
-        self._warn(f"still waiting: {message(headline, lines)}")
+        self._warn("still waiting", Verdict(MISSING, (), (), message(headline, lines)), entry)
 
-    def _warn(self, text: str) -> None:
-        first_rank.warn(self._watcher, f"commcheck guard: {text}")
+    def _warn(self, lead: str, report: Verdict, entry: Entry) -> None:
+        text = f"commcheck guard: {lead}: {report.message}"
+        if self._shared.trouble:
+            log.warn(text)
+        else:
+            first_rank.warn(self._watcher, text)
+        findings.stall(report, entry.sequence.name, entry.number, lambda: self._is_over(entry))
+
+    def _is_over(self, entry: Entry) -> bool:
+        if entry.fault or entry.sequence.calls.fault:  # which says more
+            return True
+        if entry.state in (State.UNSEEN, State.IDLE):
+            is_old = entry.sequence.count > entry.number + _MOST_QUEUED
+            return is_old or (entry.state is State.UNSEEN and self._shared.is_agreed(entry))
+        return entry.state is State.DONE
 
     def _is_new_here(self, topic: object) -> bool:
         is_new = topic not in self._told and len(self._told) < _MOST_REMEMBERED

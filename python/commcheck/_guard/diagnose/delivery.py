@@ -13,6 +13,7 @@ from commcheck._guard.model.fault import GroupFault
 from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._native.guard import Entry, State
 from commcheck._protocol import DAMAGE, MISMATCH, MISSING
+from commcheck._status import error_output, findings
 from commcheck._torch.interception import forget_routes
 
 
@@ -41,6 +42,7 @@ class FaultDelivery:
     def __init__(self, rank: int) -> None:
         self.latest: GroupFault | None = None
         self.lasting: list[LastingFault] = []
+        self.expected = ""  # the text of a fault by which a thread merely learns of a peer's end
         self._rank = rank
         self._logged: set[str] = set()
         self._lock = threading.Lock()
@@ -64,6 +66,7 @@ class FaultDelivery:
             if entry:
                 entry.fault, entry.settled = fault, True
             self.latest = fault
+        self._record(fault)
         forget_routes()  # they do not look for faults
 
     def check(
@@ -93,13 +96,24 @@ class FaultDelivery:
         raise error from cause
 
     def log(self, fault: GroupFault) -> str:
-        """Not through `logging`, which a program may have silenced. Returns the text."""
+        """Not through `logging`, which a program may have silenced. Returns the text.
+
+        Where another rank has logged the fault, one line is enough.
+        """
         error = fault.error()
-        text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {error}"
-        if text not in self._logged:
-            self._logged = {text} if len(self._logged) > 100 else self._logged | {text}
+        whole = str(error)
+        said = error_output.in_one_line(whole) if error_output.is_shown(whole) else whole
+        text = f"commcheck guard on rank {self._rank}: {type(error).__name__}: {said}"
+        if whole not in self._logged:
+            self._logged = {whole} if len(self._logged) > 100 else self._logged | {whole}
             log.write(text)
+            error_output.note_shown(whole)
+        self._record(fault)
         return text
+
+    def _record(self, fault: GroupFault) -> None:
+        if fault.verdict.message != self.expected:
+            findings.fault(fault.error(), fault.sequence.removesuffix("/digests"), fault.number)
 
     def close(self) -> None:
         for each in self.lasting:

@@ -27,6 +27,8 @@ from commcheck._status import (
     TERMINATED,
     Diagnosis,
     RankStatus,
+    error_output,
+    findings,
     first_rank,
     polling,
     report_store_loss,
@@ -136,7 +138,7 @@ class Investigator:
         if not self._is_judged(entry) and (
             text := mismatches.crossing(entry.sequence.where, before, after)
         ):
-            first_rank.warn(self._watcher, f"commcheck guard: warning: {text}")
+            findings.warn("crossed_calls", text, wait=True)
 
     def take_snapshot(self, entry: Entry, patience: float | None = None) -> CallSnapshot:
         call = entry.sequence.name, entry.number
@@ -255,7 +257,11 @@ class Investigator:
                 packed, author = self._shared.request(name, propose) or (packed, author)
         fault = unpack_fault(packed) or own
         # The launcher ends the others as soon as one rank raises, so the log comes first.
-        if author == self._watcher.rank and not quiet:
+        if quiet:
+            self._faults.expected = fault.verdict.message
+        elif author != self._watcher.rank:
+            error_output.note_shown(fault.verdict.message)
+        else:
             text = self._faults.log(fault)
             if not self._shared.trouble:
                 first_rank.forward(self._watcher, text, on_stderr=True)
@@ -286,6 +292,8 @@ class Investigator:
         )
 
     def _adopt(self, fault: GroupFault, explained: Entry | None = None) -> None:
+        if fault.verdict.message != self._faults.expected:
+            error_output.note_shown(fault.verdict.message)  # by its author
         if sequence := self._journal.sequences.get(fault.sequence):
             self._note(fault, sequence, self._journal.find(sequence.base + fault.number))
         if explained:

@@ -8,6 +8,7 @@ from commcheck._guard.diagnose.waits import has_work_elsewhere, is_in_guard
 from commcheck._guard.diagnose.works import Works
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native.guard import State
+from commcheck._status import recorder
 from commcheck._torch.interception import break_connections, plain_is_completed, waits_for_gpu
 
 
@@ -42,6 +43,8 @@ class Unblocker:
                 f"commcheck guard: ends rank {self._rank} with status 1: it is blocked for good "
                 "in that call, and its backend cannot be woken"
             )
+            if recorder.current:
+                recorder.current.end("was ended by its guard", timings.save_at_exit)
             exit_with_failure()
 
     def _is_awaited(self, lasting: LastingFault) -> bool:

@@ -121,7 +121,9 @@ def _start_rank_guard(late: bool) -> RankGuard | None:
             return None
         _guard = RankGuard(world.watcher, next(_epochs), late)
         # So that this rank can be named even if it is killed at once. No peer is involved.
-        world.watcher.registered.wait(timings.store_request)
+        world.recorder.guarded = True
+        if world.watcher.registered.wait(timings.store_request):
+            world.recorder.ready.wait(timings.call_interval)
         return _guard
 
 

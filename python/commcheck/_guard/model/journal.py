@@ -68,7 +68,9 @@ class CallSequence(native.Numbering):
         label = site.label if self.kind in _CROSSABLE else 0
         if description.sums:  # see csrc/host/guard_ledger.h
             label = description.sums.residual
-        return native.CallKind(self, self.ranks, description, site, *hashes, label)
+        parts = self.name, description.fields["call"], self.where, site.text
+        logged = "\0".join(parts).encode(errors="replace") if self.calls is self else b""
+        return native.CallKind(self, self.ranks, description, site, *hashes, label, logged)
 
 
 def title(entry: Entry) -> str:

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from commcheck._base import Deadline, Future, log, message, timings
+from commcheck._base import CommCheckError, Deadline, Future, log, message, timings
+from commcheck._native import host
+from commcheck._protocol import Verdict
 from commcheck._status import first_rank
-from commcheck._status.job.model import JobFinding
+from commcheck._status.job.model import FAULT, RECOVERED, STALL, JobFinding, kind_of_stall
 from commcheck._status.watcher import Watcher
 from commcheck._store import StoreLost, elect
 
 _MOST_WARNINGS = 64
+_MOST_FAULTS = 8  # the first few and the last
 
 _watcher: Watcher | None = None
 _warnings: dict[str, JobFinding] = {}  # by topic
+_logged: set[str] = set()
 _logging: list[Future[None]] = []
+_faults: list[tuple[JobFinding, float]] = []  # each with the count of calls that it cannot outlast
+_stalls: dict[str, tuple[JobFinding, Callable[[], bool]]] = {}  # by sequence
+_on_grave: Callable[[], None] = lambda: None  # noqa: E731
 
 
 def warn(
@@ -31,20 +40,21 @@ def warn(
     by default the text. It never raises, and waits for the store only if told to `wait`.
     """
     key = f"{kind}/{text if topic is None else topic}"
-    is_new = key not in _warnings
-    if is_new and len(_warnings) >= _MOST_WARNINGS:
+    is_new = key not in _logged
+    if is_new and len(_logged) >= _MOST_WARNINGS:
         return
+    _logged.add(key)
     headline, *lines = text.split("\n")
     finding = JobFinding(kind, message(headline, lines), sorted(set(ranks)), time=time.time())
     _warnings[key] = finding
     if is_new:
         watcher, line = _watcher, f"commcheck guard: warning: {finding.message}"
-        future = Future(lambda: _log_once(watcher, key, line), deferred=True)
+        future = Future(lambda: log_once(watcher, key, line), deferred=True)
         if not future.has_thread:
             log.warn(line)
         _logging.append(future)
         if wait:
-            flush()
+            flush(Deadline(timings.store_request + timings.forward_to_first_rank))
 
 
 def withdraw(kind: str, topic: str) -> None:
@@ -52,33 +62,76 @@ def withdraw(kind: str, topic: str) -> None:
     _warnings.pop(f"{kind}/{topic}", None)
 
 
+def fault(error: CommCheckError, sequence: str, number: int) -> None:
+    """Notes the error of a call. If its group is usable, a later call shows that it was caught."""
+    name = type(error).__name__.removesuffix("Error")
+    kind = "rank_error" if name == "Rank" else re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+    kind = "deadlock" if kind_of_stall(text := str(error)) == "deadlock" else kind
+    if all(each.headline != text.partition("\n")[0] for each, _ in _faults):
+        call = sequence, number
+        finding = JobFinding(kind, text, list(error.ranks), (), FAULT, time.time(), call)
+        _faults.append((finding, host.logged_calls() if error.group_usable else math.inf))
+        del _faults[_MOST_FAULTS // 2 : -_MOST_FAULTS // 2]
+        _on_grave()
+
+
+def finding_of(error: CommCheckError) -> JobFinding | None:
+    return next((each for each, _ in _faults[:] if str(error).startswith(each.headline)), None)
+
+
+def stall(report: Verdict, sequence: str, number: int, is_over: Callable[[], bool]) -> None:
+    """Notes a stall that this rank has warned of. It is forgotten once it `is_over`."""
+    kind, call = kind_of_stall(report.message), (sequence, number)
+    finding = JobFinding(kind, report.message, list(report.ranks), (), STALL, time.time(), call)
+    if sequence in _stalls or len(_stalls) < _MOST_FAULTS:
+        _stalls[sequence] = finding, is_over
+        _on_grave()
+
+
+def stalls() -> list[JobFinding]:
+    for sequence, (_, is_over) in _stalls.copy().items():
+        if is_over():
+            _stalls.pop(sequence, None)
+    return [finding for finding, _ in _stalls.copy().values()]
+
+
+def grave() -> list[JobFinding]:
+    made = host.logged_calls()
+    faults = [each._replace(severity=RECOVERED) if made > at else each for each, at in _faults[:]]
+    return faults + stalls()
+
+
 def noted() -> list[JobFinding]:
-    return list(_warnings.copy().values())
+    return grave() + list(_warnings.copy().values())
 
 
-def flush() -> None:
-    deadline = Deadline(timings.store_request + timings.forward_to_first_rank)
+def flush(deadline: Deadline) -> None:
+    """Waits until the warnings are logged."""
     with contextlib.suppress(IndexError):
         while True:
             _logging.pop().wait(deadline.remaining)
 
 
-def start(watcher: Watcher | None) -> None:
-    """Begins a new job."""
-    global _watcher
-    _watcher = watcher
-    _warnings.clear()
-    _logging.clear()
+def start(watcher: Watcher | None, on_grave: Callable[[], None] = lambda: None) -> None:
+    """Begins a new job. `on_grave` is called at each fault and stall."""
+    global _watcher, _on_grave
+    _watcher, _on_grave = watcher, on_grave
+    for each in (_warnings, _logged, _logging, _faults, _stalls):
+        each.clear()
 
 
-def _log_once(watcher: Watcher | None, key: str, line: str) -> None:
+def key_of(watcher: Watcher, topic: str) -> str:
+    """A key in the store that no other job or restart has used."""
+    return f"job/{watcher.job.id}/{hashlib.sha256(ascii(topic).encode()).hexdigest()[:16]}"
+
+
+def log_once(watcher: Watcher | None, topic: str, line: str) -> None:
     if watcher is None:
         log.warn(line)
         return
-    digest = hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
     watcher.registered.wait(timings.store_request)
     with contextlib.suppress(StoreLost):
-        if not watcher.client.run(lambda store: elect(store, f"job/{watcher.job.id}/{digest}")):
+        if not watcher.client.run(lambda store: elect(store, key_of(watcher, topic))):
             return
     first_rank.warn(watcher, line)
 

@@ -75,3 +75,7 @@ class JobReport(NamedTuple):
     ranks: Sequence[RankRecord]  # one for each rank, in order
     activities: Mapping[int, str]  # what each rank does or did last; ranks may share a text
     gaps: Sequence[str] = ()  # why the report is partial
+
+
+def kind_of_stall(text: str) -> str:
+    return "deadlock" if text.startswith(("deadlock", "likely deadlock")) else "stall"

@@ -1,4 +1,4 @@
-"""The few requests of c10d's TCPStore protocol that doctor needs.
+"""The few requests of c10d's TCPStore protocol that doctor and status need.
 
 With a client of its own, doctor can tell what answers at a port, and a rank whose torch does not
 import can still report to the others.
@@ -10,6 +10,7 @@ import struct
 
 # c10d::detail::QueryType and validationMagicNumber, in TCPStoreBackend.hpp.
 _VALIDATE, _SET, _GET, _CHECK, _APPEND, _PING = (bytes([code]) for code in (0, 1, 3, 5, 9, 13))
+_COMPARE_SET, _DELETE = bytes([2]), bytes([8])
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _READY = b"\0"
 _LENGTH = struct.Struct("=Q")
@@ -43,6 +44,17 @@ class RawStoreClient:
         if self._receive(1) != _READY:
             return None
         self._connection.sendall(_GET + _key(key))
+        return self._receive_value()
+
+    def compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        self._connection.sendall(_COMPARE_SET + _key(key) + _sized(expected) + _sized(value))
+        return self._receive_value()
+
+    def delete_key(self, key: str) -> None:
+        self._connection.sendall(_DELETE + _key(key))
+        self._receive(_LENGTH.size)
+
+    def _receive_value(self) -> bytes:
         (size,) = _LENGTH.unpack(self._receive(_LENGTH.size))
         if size > _LARGEST_VALUE:
             raise WrongReplyError(f"a value of {size} bytes is more than a store holds")

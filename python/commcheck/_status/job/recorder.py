@@ -1,0 +1,181 @@
+"""Keeps this rank's record: in the watcher's answers, in its live files, and in the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Mapping
+
+from commcheck import _torch
+from commcheck._base import RUNNING, Deadline, Future, log, main_frame, settings, timings
+from commcheck._native import host
+from commcheck._protocol import Answer, Question
+from commcheck._status.diagnosis import RankStatus
+from commcheck._status.job import error_output, files, findings, loader_workers, runtime
+from commcheck._status.job.assessment import CLEAN_EXITS
+from commcheck._status.job.call_log import read_calls
+from commcheck._status.job.model import FAULT, STALL, JobFinding, RankRecord
+from commcheck._status.job.progress import PLAIN, Standstill
+from commcheck._status.job.reports import FOR_GOOD, ReportWriter
+from commcheck._status.watcher import Watcher
+
+current: RankRecorder | None = None
+
+
+class RankRecorder:
+    def __init__(self, watcher: Watcher) -> None:
+        global current
+        current = self
+        self.guarded = False
+        self.ready = threading.Event()  # the record will outlive the process
+        self._watcher = watcher
+        self._progress = Standstill()
+        self._live = runtime.LiveFiles(watcher.rank)
+        self._reports = ReportWriter(watcher, self._live, self._record)
+        self._workers: list[str] = []
+        self._plain_wait: Answer = {}
+        self._exit_reason = ""
+        self._ending = threading.Event()
+        self._patience = timings.warn_after
+        with contextlib.suppress(ValueError):  # the first call says so
+            self._patience = min(settings.read().warn_after or timings.warn_after, 1e9)
+        host.reset_call_log()
+        findings.start(watcher, self._on_grave_finding)
+        error_output.start(watcher)
+        watcher.complete = self._complete
+        self._thread = Future(self._run, deferred=True)
+
+    def end(self, exit_reason: str, seconds: float) -> None:
+        """Leaves the last record, or after a clean exit none. No file system can hold it up."""
+        deadline = Deadline(seconds)
+        self._exit_reason = self._exit_reason or exit_reason
+        self._ending.set()
+        if self._exit_reason in CLEAN_EXITS:
+            self._reports.reasons &= {FOR_GOOD, self._watcher.rank}
+        self._write_error_file(deadline)
+        findings.flush(deadline)
+        self._reports.flush(deadline)
+        self._thread.wait(deadline.remaining)
+
+    def conclude(self, statuses: Mapping[int, RankStatus], seconds: float) -> None:
+        """After SIGTERM: saves the records if the ranks' last answers show a fault or a stall."""
+        if self._may_save:
+            deadline = Deadline(seconds)
+            self._reports.conclude(statuses)
+            self._reports.flush(deadline)
+            self._write_error_file(deadline)
+
+    def close(self) -> None:
+        self._reports.close()
+        loader_workers.follow(None)
+
+    @property
+    def verdict(self) -> JobFinding | None:
+        """The fault, or else the stall, that stands. Another rank may have found it."""
+        own = findings.grave()
+        settled = {each.headline for each in own if each.severity not in (FAULT, STALL)}
+        found = [each for each in [*own, *self._reports.found] if each.headline not in settled]
+        return next((e for grade in (FAULT, STALL) for e in found if e.severity == grade), None)
+
+    @property
+    def _may_save(self) -> bool:
+        return self.guarded or self._reports.always
+
+    def _on_grave_finding(self) -> None:
+        if self._may_save:
+            self._reports.wake()
+
+    def _write_error_file(self, deadline: Deadline) -> None:
+        error_output.before_exit(self.verdict, self.guarded, deadline)
+
+    def _complete(self, question: Question, answer: Answer) -> None:
+        """The watcher calls it last."""
+        if "keep" in question and self._may_save:
+            self._reports.found = [files.finding_from(question["verdict"])]
+            self._reports.reasons.add(question["keep"])
+            self._reports.wake()
+        if question.get("discard", FOR_GOOD) in self._reports.reasons - {FOR_GOOD}:
+            self._reports.reasons.discard(question["discard"])
+            self._reports.found = [each for each in self._reports.found if each.severity != STALL]
+            self._reports.wake()
+        loading = _torch.waits_for_loader(main_frame())
+        if loading and self._workers:
+            answer["stack"] = "\n".join([answer["stack"], *self._workers])
+        if question and "record" not in question:
+            return
+        still = self._progress.look(self.guarded)
+        answer["time"], answer["patience"] = time.time(), float(self._patience)
+        answer["still"], answer["loading"] = still, loading
+        answer["may_wait"] = loading
+        answer["findings"] = findings.noted()
+        if question.get("record", True) or not self._live.has_call_log:
+            answer["calls"] = read_calls(host.call_log())
+        if not self.guarded:
+            # The backend's time-out ends a wait, which is still what explains the exit.
+            if not self._exit_reason or " with " not in self._exit_reason:
+                wait = self._progress.plain_wait(still)
+                answer["may_wait"] |= wait is not None
+                # A plain call is not counted, so only time tells it from the one before.
+                wait = wait if still >= timings.record_interval / 2 else None
+                self._plain_wait = {"wait": wait.pack()} if wait else {}
+            packed = self._plain_wait.get("wait")
+            answer["counts"][PLAIN] = {packed[1]: 1} if packed else {}
+            answer["wait"] = answer["wait"] or packed
+
+    def _record(self, with_calls: bool = True) -> RankRecord:
+        watcher, exit_reason = self._watcher, self._exit_reason
+        answer = watcher.describe(Question(record=with_calls))
+        if exit_reason.startswith(CLEAN_EXITS):
+            answer["stack"] = ""
+        status = RankStatus(watcher.who, RUNNING, exit_reason, not exit_reason, answer)
+        return files.record_of(watcher.rank, status)
+
+    def _run(self) -> None:
+        try:
+            self._live.open()
+        except OSError as error:
+            log.logger.info("commcheck: this rank keeps no live record: %s", error)
+        loader_workers.follow(self._live.stem)
+        while not (self._watcher.registered.wait(0.02) or self._ending.is_set()):
+            if self._watcher.client.lost:
+                break
+        self._tick()
+        self.ready.set()
+        if self._reports.always:
+            self._reports.wake()
+        Future(self._tidy, deferred=True)
+        while not self._ending.wait(timings.record_interval):
+            self._tick()
+        if self._exit_reason in CLEAN_EXITS:
+            self._live.remove()
+        else:
+            self._tick()
+
+    def _tidy(self) -> None:
+        if (stem := self._live.stem) and os.environ.get("LOCAL_RANK", "0") == "0":
+            runtime.sweep(stem.parent, self._watcher.who)
+        if not self._reports.always:
+            self._reports.note_root()
+
+    def _tick(self) -> None:
+        try:
+            if stem := self._live.stem:
+                loading = _torch.waits_for_loader(main_frame())
+                self._workers = loader_workers.read_stacks(stem) if loading else []
+            if self._watcher.rank in self._reports.reasons and not findings.stalls():
+                self._reports.wake()
+            record = self._record(with_calls=False)
+            self._live.write(files.RankFile(self._watcher.job, record, str(self._reports.root)))
+        except Exception:  # a full file system, or a group that is being destroyed
+            log.logger.debug("commcheck: the live record is not written", exc_info=True)
+
+
+def _after_fork() -> None:
+    global current
+    current = None
+    host.reset_call_log()  # the file is the parent's
+
+
+os.register_at_fork(after_in_child=_after_fork)
