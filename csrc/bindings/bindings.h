@@ -35,5 +35,6 @@ void bind_guard_calls(py::module_ module);
 void bind_host(py::module_ module);
 void bind_reduce(py::module_ module);
 void bind_sums(py::module_ module);
+void bind_links(py::module_ module);
 
 }  // namespace commcheck

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_native, module) {
   commcheck::bind_calls(module.def_submodule("calls"));
   commcheck::bind_sums(module.def_submodule("sums"));
   commcheck::bind_call_log(module.attr("host"));
+  commcheck::bind_links(module.def_submodule("links"));
   commcheck::bind_guard(module.def_submodule("guard"));
   commcheck::bind_guard_calls(module.attr("guard"));
 }

@@ -13,6 +13,8 @@ from commcheck._base.units import parse_duration
 
 Timeout: TypeAlias = float | timedelta | None
 
+_ON, _OFF = ("", "1", "on", "true", "yes"), ("0", "off", "false", "no")
+
 
 class Settings(NamedTuple):
     timeout: float | None = None
@@ -20,7 +22,18 @@ class Settings(NamedTuple):
 
 
 def read() -> Settings:
+    for name in ("COMMCHECK_LINKS", "COMMCHECK_PORTS"):
+        if (text := _switch(name)) not in _ON + _OFF:
+            raise ValueError(f"{name} must be 0 or 1, not {text!r}")
     return Settings(_duration("COMMCHECK_TIMEOUT"), _duration("COMMCHECK_WARN_AFTER"))
+
+
+def allows_ports() -> bool:
+    return _switch("COMMCHECK_PORTS") in _ON
+
+
+def allows_links() -> bool:
+    return allows_ports() and _switch("COMMCHECK_LINKS") in _ON
 
 
 def host_id() -> str:
@@ -64,6 +77,10 @@ def nccl_shares_gpus(settings: Mapping[str, str], version: str | None) -> bool:
     enabled = re.match(r"\s*[+-]?(0[xX]0*[1-9a-fA-F]|0*[1-9])", switch)  # as C reads a number
     release = [int(number) for number in re.findall(r"\d+", version or "")]
     return bool(enabled) and (not release or release >= [2, 30])
+
+
+def _switch(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
 
 
 def _duration(name: str) -> float | None:

@@ -35,6 +35,13 @@ class Timings:
     failover_leader: float = 1.0  # for a subgroup's first rank to open a store
     failover_grace: float = 0.2  # for the move to that store, past the call's deadline
 
+    # Links between hosts
+    link_setup: float = 3.0  # for a rank's links to stand, or the group takes the store route
+    link_next_address: float = 0.25  # before a listener's next address is tried as well
+    link_patience: float = 3.0  # for the other machine to acknowledge, while a round waits
+    link_hang_up: float = 0.05  # for the root to hear over the links that they are closed
+    link_verdict: float = 0.5  # for a verdict of the links to reach the store
+
     # Asking where ranks are
     mailbox_interval: float = 0.2  # the longest between a watcher's looks at a FileStore
     answer: float = 1.0  # for the watchers' answers

@@ -47,7 +47,10 @@ class Communicator:
         reserved: Mapping[str, Reservation] | None = None,
         key_prefix: str = "",
     ) -> None:
-        """With `reserved`, a subgroup outlives the job's store. `key_prefix` makes it private."""
+        """With `reserved`, a subgroup outlives the job's store.
+
+        `key_prefix` makes it private, with links that only form a tree.
+        """
         self.settings: Settings | None = None
         self.turn = threading.Lock()
         self.calls = 0
@@ -74,7 +77,7 @@ class Communicator:
             )
         else:
             self.store = GroupStore(watcher)
-        self._use(Bootstrap(members, self.store))
+        self._use(Bootstrap(members, self.store, tree_only=bool(key_prefix)))
         self.read_group_timeout()
         self.on_nccl = _torch.uses_nccl(group)
 
@@ -114,6 +117,8 @@ class Communicator:
 
     def release_keys(self) -> None:
         """This rank needs the group's keys no more. The last one to say so deletes them."""
+        if self.active is None:
+            self.rounds.close()
         attempt, self.store.attempt = self.store.attempt, ""
         if attempt and self.hosts and self.active is None and not self.store.has_moved:
             members, last_round = self.rounds.members, self.rounds.number

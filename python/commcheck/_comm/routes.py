@@ -3,6 +3,7 @@
 from typing import Any
 
 from commcheck._comm.registry import communicator_of
+from commcheck._rounds import LinkRounds
 
 
 def hosts_of(group: Any = None) -> list[list[int]]:
@@ -19,6 +20,8 @@ def describe_route(group: Any = None) -> str:
         return "one rank"
     if len(comm.hosts) == 1:
         return "shared memory"
+    linked = isinstance(comm.rounds, LinkRounds) and comm.rounds.has_links
+    between = "links and backend" if linked else "store and backend"
     if len(comm.hosts) == comm.size:
-        return "store and backend"
-    return "shared memory on each host, store and backend between hosts"
+        return between
+    return f"shared memory on each host, {between} between hosts"

@@ -10,6 +10,7 @@ release: it is how ranks find out that their versions differ.
 import contextlib
 import functools
 import json
+import socket
 import uuid
 import zlib
 from typing import Any
@@ -23,6 +24,7 @@ from commcheck._base import (
     name_ranks,
     process,
     ranks_by_value,
+    settings,
     table_of,
     timings,
 )
@@ -40,27 +42,36 @@ from commcheck._protocol import (
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.hierarchy import HierarchicalRounds
 from commcheck._rounds.interface import Rounds, Waiter
+from commcheck._rounds.links import END_KEYS, LinkRounds
 from commcheck._rounds.shared_memory import SharedMemoryRounds
 from commcheck._rounds.store import StoreRounds
 from commcheck._rounds.store_backed import StoreBackedRounds
+from commcheck._rounds.topology import MOST_IN_MESH, Topology
+from commcheck._rounds.wiring import Wiring, listen
 from commcheck._status import questions
-from commcheck._store import Connection, StoreLost, elect
+from commcheck._store import Connection, StoreLost, elect, own_addresses
 
 # Raised whenever records, keys, the segment, pickled helpers or the order of transfers change.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class Bootstrap(StoreBackedRounds):
     """A group's rounds until `run` has returned the lasting ones."""
 
-    def __init__(self, members: Membership, store: GroupStore) -> None:
+    def __init__(self, members: Membership, store: GroupStore, tree_only: bool = False) -> None:
         super().__init__(members, store, parties=members.size)
+        self._tree_only = tree_only
+        self._listeners: list[socket.socket] = []
         self._looking: Future[None] | None = None
 
     def run(self, waiter: Waiter) -> Rounds | Verdict:
         """The rounds that suit the group's hosts, or the verdict that says why there are none."""
         while True:
-            outcome = self.with_store(waiter, lambda: self._attempt(waiter))
+            try:
+                outcome = self.with_store(waiter, lambda: self._attempt(waiter))
+            finally:
+                while self._listeners:
+                    self._listeners.pop().close()
             if isinstance(outcome, Rounds) or outcome.kind != STALE:
                 return outcome
 
@@ -113,6 +124,8 @@ class Bootstrap(StoreBackedRounds):
             if verdict.kind == GO:
                 seats = next(each for each in _unpack_hosts(verdict) if me in each)
                 segment = self._attach(verdict.message, seats)
+                if segment is None or len(seats) < self.members.size:
+                    self._listen(waiter, leads=segment is None or me == seats[0])
             verdict = self._round(waiter, segment.token() if segment else f"alone {me}")
         finally:
             if segment:
@@ -126,8 +139,24 @@ class Bootstrap(StoreBackedRounds):
         if segment and len(members.local) > 1:
             local = host.SegmentRounds(segment, [seats.index(index) for index in members.local])
         if local and len(members.hosts) == 1:
+            self.client.drop_spares()
             return SharedMemoryRounds(members, self.store, local)
-        return HierarchicalRounds(members, self.store, local)
+        if not (table := dict(json.loads(zlib.decompress(verdict.payloads[1])))):
+            return HierarchicalRounds(members, self.store, local)
+        self.client.drop_spares()
+        topology = Topology(members.hosts, self._tree_only)
+        wiring = Wiring(me, verdict.message.encode(), topology, table, self._listeners)
+        self._listeners = []
+        return LinkRounds(members, self.store, local, topology, wiring)
+
+    def _listen(self, waiter: Waiter, leads: bool) -> None:
+        in_mesh = self.members.size <= MOST_IN_MESH and not self._tree_only
+        if (leads or in_mesh) and settings.allows_links():
+            client, limit = self.client, Deadline(timings.link_setup)
+            found = Future(lambda: own_addresses(client), deferred=True)  # it may ask DNS
+            waiter.wait(lambda seconds: found.wait(seconds) or limit.expired)
+            if found.has_thread and found.wait(0):
+                self._listeners = listen(found.result())
 
     def _await_attempt(self, waiter: Waiter) -> str:
         client = self.client
@@ -146,6 +175,8 @@ class Bootstrap(StoreBackedRounds):
             "site": waiter.site.decode(),
             "memory": memory,
             "hosts_store": self.number == 2 and self.watcher.hosts_store(),
+            "listens": [listener.getsockname()[:2] for listener in self._listeners],
+            "links": settings.allows_links(),
         }
         verdict = self.post(
             waiter, self.members.group_rank, entry, functools.partial(self._decide, waiter)
@@ -171,7 +202,13 @@ class Bootstrap(StoreBackedRounds):
             return Verdict(INCOMPATIBLE, (), odd, message(text, lines))
         hosts = ranks_by_value({i: entry["memory"] for i, entry in entries.items()}).values()
         store_host = [ranks[i] for i, entry in entries.items() if entry["hosts_store"]]
-        return Verdict(GO, [_pack_hosts(list(hosts))], store_host, uuid.uuid4().hex)
+        table = {}
+        if len(hosts) > 1 and all(entry["links"] for entry in entries.values()):
+            offered = {i: entry["listens"] for i, entry in entries.items() if entry["listens"]}
+            table = Topology(sorted(map(sorted, hosts)), self._tree_only).needed(offered)
+        packed = [_pack_hosts(list(hosts)), zlib.compress(json.dumps([*table.items()]).encode())]
+        # The message names the segments after the first round. After the second it is the token.
+        return Verdict(GO, packed, store_host, uuid.uuid4().hex)
 
     def _attach(self, nonce: str, seats: list[int]) -> host.Segment | None:
         if len(seats) == 1:
@@ -232,7 +269,7 @@ def release(store: Connection, members: Membership, attempt: str, last_round: in
     calls = StoreRounds(attempt + HierarchicalRounds.suffix, len(members.hosts))
     if len(members.hosts) > 1:
         calls.remove(store, range(max(1, last_round - 3), last_round + 3))
-    for key in ("report", "reporter"):
+    for key in ("report", "reporter", *END_KEYS):
         store.delete(f"{calls.prefix}/{key}")
     store.delete(f"{members.key}/alive")
     store.delete(f"{attempt}/released")

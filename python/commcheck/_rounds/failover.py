@@ -17,7 +17,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commcheck import _torch
-from commcheck._base import Deadline, Future, log, name_exception, timings
+from commcheck._base import Deadline, Future, log, name_exception, settings, timings
 from commcheck._protocol import Membership, Verdict, seal, unseal
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import Waiter
@@ -91,6 +91,7 @@ class FailoverStore(GroupStore):
             watcher.client.ended
             and watcher.client.port is not None
             and not self.has_moved
+            and settings.allows_ports()
             and (watcher.store_host or self.host or 0) not in self._members.group_ranks
             and (self._on_gloo or self._members.key in self._reserved)
         )
@@ -204,7 +205,7 @@ def reserve_stores(
 ) -> dict[str, Reservation]:
     """Prepares the groups that lack both `leaver` and Gloo. `needless` has keys of groups."""
     leaders, reserved = {}, {}
-    for group in _torch.live_groups():
+    for group in _torch.live_groups() if settings.allows_ports() else ():
         with contextlib.suppress(KeyError, ValueError):  # it is being destroyed
             ranks = _torch.global_ranks(group)
             if len(ranks) > 1 and leaver not in ranks and not _has_gloo(group):

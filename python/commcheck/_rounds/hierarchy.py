@@ -40,8 +40,8 @@ class HierarchicalRounds(StoreBackedRounds):
         decide = functools.partial(self._decide, waiter.number, source)
         members, host = self.members, self.host
         if host is None:
-            entry = pack_records({members.rank: Record(signature, payload, waiter.site)})
-            return self.settle(waiter, self.post(waiter, self._party, entry, decide))
+            records = {members.rank: Record(signature, payload, waiter.site)}
+            return self.settle(waiter, self.post_for_host(waiter, records, decide))
         host.post(signature, payload, waiter.site)
         if members.group_rank == members.local[0]:
             return self.settle(waiter, self._lead(waiter, host, decide))
@@ -55,19 +55,26 @@ class HierarchicalRounds(StoreBackedRounds):
             for rank, record in unpack_records(entry, self._hosts[party]).items()
         }
 
+    def post_for_host(
+        self, waiter: Waiter, records: dict[int, Record], decide: Decide
+    ) -> Verdict | None:
+        verdict = self.post(waiter, self._party, pack_records(records), decide)
+        if self.host is not None and (verdict is None or verdict.kind != CLOSED):
+            self.host.publish(seal(verdict and verdict.pack(), str(self.number)))
+        return verdict
+
+    def published(self, host: SegmentRounds) -> Verdict | None:
+        return unpack_verdict(unseal(host.published(), str(self.number)))
+
     def _lead(self, waiter: Waiter, host: SegmentRounds, decide: Decide) -> Verdict | None:
         if not waiter.wait(host.wait):
             return self.give_up(decide)
-        entry = pack_records(read_records(host, self.members.local_ranks))
-        verdict = self.post(waiter, self._party, entry, decide)
-        if verdict is None or verdict.kind != CLOSED:
-            host.publish(seal(verdict and verdict.pack(), str(self.number)))
-        return verdict
+        return self.post_for_host(waiter, read_records(host, self.members.local_ranks), decide)
 
     def _follow(self, waiter: Waiter, host: SegmentRounds, decide: Decide) -> Verdict | None:
         waiter.wait(lambda seconds: host.wait_published(seconds) or self._decided_without_leader())
         # In a round that is decided, giving up only reads the store's copy of the verdict.
-        return unpack_verdict(unseal(host.published(), str(self.number))) or self.give_up(decide)
+        return self.published(host) or self.give_up(decide)
 
     def _decided_without_leader(self) -> bool:
         """A leader that is stopped after it has posted must not make its followers late too."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from commcheck._native.host import SegmentRounds
-from commcheck._protocol import Membership, Record, Verdict, judge
+from commcheck._protocol import MAX_PAYLOAD, Membership, Record, Verdict, judge
 from commcheck._status import WaitingCall
 from commcheck._store import Connection
 
@@ -24,6 +24,8 @@ class Waiter(WaitingCall, Protocol):
     def warning_number(self) -> int: ...
     @property
     def is_active(self) -> bool: ...
+    @property
+    def remaining(self) -> float: ...
     def wait(self, done: Callable[[float], bool]) -> bool: ...
     def note_all_present(self) -> None: ...
     def log_delay(self, report: Verdict) -> None: ...
@@ -33,6 +35,7 @@ class Rounds:
     """The rounds of a group of one rank, and the base of the others."""
 
     uses_store = False
+    max_payload = MAX_PAYLOAD  # of one record
     number = 0  # of the round in the store that this rank has last begun
     host: SegmentRounds | None = None  # shared with the ranks of `members.local`
 
@@ -80,3 +83,6 @@ class Rounds:
         if self.host is not None:
             self.host.set_exit_reason(exit_reason.encode())
             self.host.close()
+
+    def close(self) -> None:
+        """This rank makes no more rounds, and will no longer use the group's keys."""

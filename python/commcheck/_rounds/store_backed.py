@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from commcheck._base import Deadline, NoThread, message, process, timings
@@ -48,7 +48,9 @@ class StoreBackedRounds(Rounds):
     def take_part(self, waiter: Waiter, signature: bytes, payload: bytes, source: int) -> Verdict:
         raise NotImplementedError
 
-    def meet(self, waiter: Waiter, signature: bytes, payload: bytes, source: int) -> Verdict:
+    def meet(
+        self, waiter: Waiter, signature: bytes, payload: bytes, source: int
+    ) -> Sequence[bytes] | Verdict:
         return self.with_store(waiter, lambda: self.take_part(waiter, signature, payload, source))
 
     def with_store(self, waiter: Waiter, work: Callable[[], T]) -> T | Verdict:

@@ -3,7 +3,7 @@
 from commcheck._store import election, mailbox
 from commcheck._store.client import Connection, StoreClient, StoreLost
 from commcheck._store.election import elect, publish_once
-from commcheck._store.server import Address, connect, serve
+from commcheck._store.server import Address, connect, own_addresses, serve
 
 __all__ = [
     "Address",
@@ -14,6 +14,7 @@ __all__ = [
     "elect",
     "election",
     "mailbox",
+    "own_addresses",
     "publish_once",
     "serve",
 ]

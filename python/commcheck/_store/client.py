@@ -92,6 +92,10 @@ class StoreClient:
             self._probe()
         return future.wait(seconds) and not self.ended and not self.closed.is_set()
 
+    def drop_spares(self) -> None:
+        """For a group whose rounds will not wait in the store."""
+        self._spare.clear()
+
     def close(self) -> None:
         self.lost = self.lost or "the process group was destroyed"
         self.closed.set()

@@ -3,6 +3,7 @@
 from commcheck._transport.confirmation import confirm
 from commcheck._transport.gloo import GlooTransport, messages_of
 from commcheck._transport.interface import Digests
+from commcheck._transport.links import LinkTransport
 from commcheck._transport.messages import Message, broadcast_message, gather_messages
 from commcheck._transport.plan import (
     Move,
@@ -19,6 +20,7 @@ __all__ = [
     "Buffers",
     "Digests",
     "GlooTransport",
+    "LinkTransport",
     "Message",
     "Move",
     "Plan",

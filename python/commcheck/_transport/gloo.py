@@ -5,7 +5,8 @@ A stray plain collective cannot meet a tagged message, as it would meet a broadc
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -38,11 +39,7 @@ class GlooTransport(Transport):
                 raise TransferFailed(name_exception(error)) from None
             return True
 
-        origins = [comm.ranks[hop.origin] for hop in self.hops if hop.origin is not None]
-        targets = [comm.ranks[target] for hop in self.hops for target in hop.targets]
-        sides = [("receiving from", origins), ("sending to", targets)]
-        doing = " and ".join(f"{verb} {name_ranks(ranks)}" for verb, ranks in sides if ranks)
-        self.call.move(doing, finished)
+        self.call.move(describe_hops(comm.ranks, self.hops), finished)
         return future.result()
 
     def _exchange(self, backend: Any) -> Digests:
@@ -70,6 +67,17 @@ class GlooTransport(Transport):
         for send in sends:
             send.wait(_NO_TIMEOUT)
         return digests
+
+
+def describe_hops(ranks: Sequence[int], hops: Sequence[Hop]) -> str:
+    origins = tuple([ranks[hop.origin] for hop in hops if hop.origin is not None])
+    return _describe(origins, tuple([ranks[target] for hop in hops for target in hop.targets]))
+
+
+@functools.lru_cache(maxsize=64)
+def _describe(origins: tuple[int, ...], targets: tuple[int, ...]) -> str:
+    sides = [("receiving from", origins), ("sending to", targets)]
+    return " and ".join(f"{verb} {name_ranks(ranks)}" for verb, ranks in sides if ranks)
 
 
 def messages_of(buffer: HostBuffer) -> Iterator[tuple[Bytes, Any]]:

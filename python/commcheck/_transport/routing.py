@@ -1,8 +1,29 @@
 """Splits a plan between shared memory and the links between hosts."""
 
+from commcheck._comm import Call
+from commcheck._rounds import LinkRounds, Topology
 from commcheck._transport.gloo import GlooTransport
 from commcheck._transport.interface import Digests, Hop, Transport
+from commcheck._transport.links import LinkTransport
+from commcheck._transport.plan import Plan
 from commcheck._transport.shared_memory import SharedMemoryTransport
+
+# Bulk stays on the user's backend, whose network may be far faster.
+_MOST_IN_MESH = 16 << 20  # bytes of one move
+_MOST_IN_TREE = 1 << 20  # bytes of all moves, which a leader sends to each of its neighbours
+
+
+def links_for(call: Call, plan: Plan) -> Topology | None:
+    """The links that can carry the plan. All ranks get the same answer."""
+    rounds = call.comm.rounds
+    if type(rounds) is not LinkRounds or not rounds.has_links:
+        return None
+    if rounds.topology.is_mesh:
+        fits = plan.longest <= _MOST_IN_MESH
+    else:
+        to_all = plan.collective in ("broadcast", "all_gather")
+        fits = to_all and plan.longest * plan.width <= _MOST_IN_TREE
+    return rounds.topology if fits else None
 
 
 class HostTransport(Transport):
@@ -11,6 +32,9 @@ class HostTransport(Transport):
     def run(self) -> Digests:
         if len(self.call.comm.hosts) == 1 or not self.hops:
             return self._on_host(list(self.hops))
+        self._links = links_for(self.call, self.plan)
+        if self._links and not self._links.is_mesh:
+            return self._along_the_links(self._links)
         if self.plan.collective == "broadcast":
             return self._down_a_tree(*self.hops)
         if self.plan.collective == "all_gather":
@@ -27,7 +51,17 @@ class HostTransport(Transport):
         return SharedMemoryTransport(self.call, self.plan, hops).run() if hops else {}
 
     def _between_hosts(self, hops: list[Hop]) -> Digests:
-        return GlooTransport(self.call, self.plan, hops).run() if hops else {}
+        transport = LinkTransport if self._links else GlooTransport
+        return transport(self.call, self.plan, hops).run() if hops else {}
+
+    def _along_the_links(self, tree: Topology) -> Digests:
+        """Each payload spreads from its sender, wherever in the tree that is."""
+        me, rounds, hops = self.call.comm.group_rank, self.call.comm.rounds, []
+        assert isinstance(rounds, LinkRounds)
+        for move, buffer, _, _ in self.hops:
+            origin = None if move.sender == me else tree.toward(me, move.sender)
+            hops.append(Hop(move, buffer, origin, [p for p in rounds.peers if p != origin]))
+        return self._between_hosts(hops)
 
     def _down_a_tree(self, hop: Hop) -> Digests:
         """A binary tree of one rank a host. Each of those then serves its own host."""

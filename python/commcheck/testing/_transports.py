@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from commcheck._buffers import Bytes, HostBuffer, as_tensor
+from commcheck._buffers import Bytes, HostBuffer, as_tensor, host_digests
 from commcheck._buffers.cuda import torch_arrays
 from commcheck._comm import Call
 from commcheck._native import host
@@ -23,6 +23,7 @@ from commcheck._ops import ordinary_calls
 from commcheck._transport import (
     Digests,
     GlooTransport,
+    LinkTransport,
     Move,
     SharedMemoryTransport,
     messages_of,
@@ -58,7 +59,7 @@ def _rebind(name: str, old: object, new: object) -> None:
 
 
 def _wrappers(damage: Damage) -> list[type]:
-    """The staged transports are built on these three, so they are covered too."""
+    """The staged transports are built on these, so they are covered too."""
     intact: WeakKeyDictionary[Call, dict[Move, HostBuffer]] = WeakKeyDictionary()
 
     class DamagedGloo(GlooTransport):
@@ -73,6 +74,17 @@ def _wrappers(damage: Damage) -> list[type]:
                     ):
                         arrivals[tensor.data_ptr()] = _Arrival(sender, spare, data)
             return super()._exchange(_DamagedBackend(backend, arrivals, damage))
+
+    class DamagedLinks(LinkTransport):
+        def run(self) -> Digests:
+            arriving = [hop for hop in self.hops if hop.origin is not None]
+            digests, copies = super().run(), intact.setdefault(self.call, {})
+            for move, buffer, _, _ in arriving:
+                copies[move] = HostBuffer(*map(np.copy, buffer.parts))
+                for part in buffer.parts:
+                    damage(self.call.comm.ranks[move.sender], part.data)
+                digests[move] = host_digests(buffer.parts, self.plan.chunk_size(move))
+            return digests
 
     class DamagedSharedMemory(SharedMemoryTransport):
         def run(self) -> Digests:
@@ -105,7 +117,7 @@ def _wrappers(damage: Damage) -> list[type]:
                         torch_arrays.copy_from_host(arrived, data)
                 yield span
 
-    return [DamagedGloo, DamagedSharedMemory, DamagedPipeline]
+    return [DamagedGloo, DamagedLinks, DamagedSharedMemory, DamagedPipeline]
 
 
 def _stream_to_self(source: list[Bytes], destination: HostBuffer, chunk_size: int) -> list[int]:

@@ -1,0 +1,33 @@
+"""TCP links between hosts. csrc/links/*.h documents each method."""
+
+from collections.abc import Sequence
+from typing import Any
+
+def payloads_of(frame: bytes, number: int, /) -> list[bytes] | None:
+    """None unless this is the intact verdict of that round, and all ranks agree."""
+
+class Tree:
+    def __init__(self, parent: int, children: Sequence[int], patience: float, /) -> None: ...
+    def meet(
+        self,
+        number: int,
+        signature: bytes,
+        source: int,
+        group_ranks: list[int],
+        payloads: list[bytes] | None,
+        /,
+    ) -> list[bytes] | None:
+        """Posts a host's payloads, or None if its ranks differ, and waits for a moment."""
+    def wait(self, seconds: float, /) -> bool: ...
+    def verdict(self) -> tuple[int, bytes]: ...
+    def close(self) -> None: ...
+    def closed(self) -> bool: ...
+    def failure(self) -> str: ...
+    def wait_closed(self) -> None: ...
+
+class Flow:
+    def __init__(
+        self, hops: Sequence[tuple[int, Sequence[int], Sequence[Any], int]], /
+    ) -> None: ...
+    def pump(self, seconds: float, /) -> bool: ...
+    def digests(self) -> list[list[int]]: ...
