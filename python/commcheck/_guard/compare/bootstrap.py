@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from commcheck import _torch
 from commcheck._comm import Call, Communicator
+from commcheck._guard.compare.relay import Relay
 from commcheck._native.host import SegmentRounds
+from commcheck._rounds import LinkRounds
 from commcheck._status import Watcher
 from commcheck._torch.interception import dispatch
 
@@ -20,6 +22,7 @@ class GuardPeers(NamedTuple):
     run: str  # new for each init_process_group, and the same on all ranks
     rounds: SegmentRounds | None
     neighbours: dict[int, int]  # the member number in `rounds` of each rank that shares memory
+    relay: Relay | None  # if the hosts have links
 
 
 class Interrupted(Exception):
@@ -44,11 +47,17 @@ def find_guards(watcher: Watcher, stop: threading.Event) -> GuardPeers:
     comm = _private_communicator(watcher, stop)
     call = _BootstrapCall("the guard's bootstrap", None, math.inf, PROTOCOL, comm)
     call.stop = stop
-    with call:
-        (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
+    relay = None
+    try:
+        with call:
+            (run,) = call.agree(0, None, None, uuid.uuid4().hex.encode(), 0)
+        if isinstance(rounds := comm.rounds, LinkRounds) and rounds.has_links:
+            relay, rounds.peers = Relay(comm.rank, rounds.topology, rounds.peers), {}
+    finally:
+        comm.rounds.close()
     comm.release_keys()
     neighbours = {rank: member for member, rank in enumerate(comm.local_ranks)}
-    peers = GuardPeers(run.decode(), comm.rounds.host, neighbours)
+    peers = GuardPeers(run.decode(), comm.rounds.host, neighbours, relay)
     comm.rounds.host = None  # the segment must not wait for the collector
     return peers
 

@@ -1,4 +1,4 @@
-"""Carries the hashes of calls between ranks: in shared memory on a host, else through the store.
+"""Carries the hashes of calls between ranks: in shared memory on a host, else on links or the store.
 
 Hashes are hints. A call whose hashes agree needs no investigation, and one that differs gets one.
 """
@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from commcheck._base import CommCheckError, Future, log
+from commcheck._base import CommCheckError, Deadline, Future, log, timings
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.bootstrap import GuardPeers, Interrupted, find_guards
+from commcheck._guard.compare.relay import Relay
 from commcheck._guard.model.journal import Kind
 from commcheck._guard.model.modes import modes
 from commcheck._native import guard as native
@@ -47,7 +49,9 @@ class HashExchange:
         self._lock = threading.Lock()
         self._due = threading.Event()
         self._stop = threading.Event()
-        self._listener: Future[None] | None = None
+        self._listener: Future[None] | None = None  # on the store
+        self._relay: Relay | None = None
+        self._relaying: Future[None] | None = None
         self._sender = Future(self._work)
 
     def post(self, entry: Entry) -> bool:
@@ -82,7 +86,7 @@ class HashExchange:
         )
 
     def spans_hosts(self) -> bool:
-        return self._listener is not None and not self._stop.is_set()
+        return bool(self._listener or self._relaying) and not self._stop.is_set()
 
     def can_agree(self, entry: Entry) -> bool:
         """Once closed, it hears nothing from other hosts."""
@@ -100,10 +104,15 @@ class HashExchange:
         self._stop.set()
         self._due.set()
         self._sender.wait(1.0)
-        if self._listener is not None:
-            with contextlib.suppress(StoreLost):
+        if self._relay is not None and self._relaying is not None:
+            self._relay.close()
+            self._relaying.wait(timings.let_go)  # for what is on its way to other ranks
+            self._relay.close(socket.SHUT_RDWR)
+        with contextlib.suppress(StoreLost):
+            if self._listener is not None:
                 self._watcher.client.run(lambda store: self._send(store, self._watcher.rank, {}))
                 self._listener.wait(1.0)
+            if self._listener or self._relaying:
                 self._watcher.client.run(self._release_keys)
 
     def _release_keys(self, store: Connection) -> None:
@@ -135,7 +144,10 @@ class HashExchange:
         try:
             known = find_guards(self._watcher, self._stop)
             self.run = known.run
-            if len(known.neighbours) < self._size:
+            if (relay := known.relay) is not None:
+                self._relay = relay
+                self._relaying = Future(lambda: self._listen_on_links(relay))
+            elif len(known.neighbours) < self._size:
                 self._listener = self._watcher.client.start(self._listen, dedicated=True)
             with self._lock:
                 self._known = known
@@ -147,7 +159,7 @@ class HashExchange:
             log.logger.debug("commcheck: the guards have not met: %s", error)
         finally:
             self.met.set()
-        if self._listener is not None:
+        if self._listener or self._relaying:
             with (
                 contextlib.suppress(StoreLost),
                 self._watcher.client.connect(dedicated=False) as store,
@@ -156,6 +168,8 @@ class HashExchange:
                     self._due.wait(self.interval)
                     self._due.clear()
                     self._dispatch(store)
+                    if self._relay is not None:
+                        self._relay.flush()
 
     def _dispatch(self, store: Connection) -> None:
         """Sends this host's complete calls to the first ranks of their groups."""
@@ -174,19 +188,50 @@ class HashExchange:
             self._deliver(store, root, {"from": self._watcher.rank, "shares": shares})
 
     def _deliver(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
-        (self._read if rank == self._watcher.rank else self._send)(store, rank, message)
+        if rank == self._watcher.rank:
+            self._read(store, rank, message)
+        elif self._relay is None or not self._relay.send(rank, message):
+            self._send(store, rank, message)
 
     def _send(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
         mailbox.send(store, f"guard/{self.run}/{rank}", message)
 
+    def _listen_on_links(self, relay: Relay) -> None:
+        client = self._watcher.client
+
+        def turn_to_store() -> None:
+            if self._listener is None and not self._stop.is_set():
+                self._listener = client.start(self._listen_after_links)
+
+        for rank, message in relay.messages(turn_to_store):
+            with contextlib.suppress(StoreLost), client.connect(dedicated=False) as store:
+                self._deliver(store, rank, message)
+
+    def _listen_after_links(self, store: Connection) -> None:
+        """Links also close when the job ends, which is no time for a new connection."""
+        ready = f"guard/{self.run}/{self._watcher.rank}/ready"
+        for _ in Deadline(timings.answer).attempts(0.005, 0.05):
+            if self._stop.is_set() or self._watcher.client.lost:
+                return
+            if store.has(ready) and not self._read_mailbox(store):
+                return
+        with self._watcher.client.connect() as dedicated:
+            self._listen(dedicated)
+
     def _listen(self, store: Connection) -> None:
+        while self._read_mailbox(store):
+            pass
+
+    def _read_mailbox(self, store: Connection) -> bool:
+        """Returns whether there may be more."""
         rank = self._watcher.rank
         own = f"guard/{self.run}/{rank}"
-        while True:
-            for message in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
-                if not message:
-                    return mailbox.remove(store, own)
-                self._read(store, rank, message)
+        for message in mailbox.receive(store, own, 0.002 if modes.strict else 0.05):
+            if not message:
+                mailbox.remove(store, own)
+                return False
+            self._read(store, rank, message)
+        return True
 
     def _read(self, store: Connection, rank: int, message: dict[str, Any]) -> None:
         if "shares" in message:
