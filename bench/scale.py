@@ -1,19 +1,24 @@
 """What agreement costs as a job grows, and whether anything piles up as it runs.
 
-    python bench/scale.py [real] [simulated] [soak]
+    python bench/scale.py [real] [first_call] [simulated] [soak]
 
 real:       64 ranks, on one host and on 8.
-simulated:  up to 1,024 ranks. A thread stands for each host and runs the real store rounds, record
-            codec and verdict function against a real TCPStore.
+first_call: the store requests and connections of a rank.
+simulated:  a thread stands for each host, and runs the real tree on TCP links over loopback.
+            The links of its longest path get a delay. 1,024 threads queue for the cores, so trees
+            are also run with only that path and the children of the hosts on it.
 soak:       100,000 calls on 2 hosts of 2 ranks, counting memory, descriptors and store keys.
 """
 
 import argparse
-import functools
+import contextlib
 import gc
 import os
+import resource
+import socket
+import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,13 +27,12 @@ import psutil
 import torch.distributed as dist
 
 import commcheck
-from commcheck._protocol.record import Record, pack_records, sign
-from commcheck._protocol.verdict import GO, MISMATCH
-from commcheck._rounds.hierarchy import judge_hosts
-from commcheck._rounds.store import StoreRounds
-from commcheck._store.client import StoreClient
+from commcheck._comm import communicator_of
+from commcheck._native.links import Tree, payloads_of
+from commcheck._protocol import sign
+from commcheck._rounds import Topology
+from commcheck._store import Connection
 from commcheck.testing import run_ranks
-from commcheck.testing._store import serve_on
 
 TEXT = "/scratch/job-000123/results/tmp_k2x9q7ab"
 
@@ -68,72 +72,111 @@ def real() -> None:
         )
 
 
-class Counting:
-    """A store client that counts its requests."""
+def first_call() -> None:
+    def body(rank: int) -> tuple[int, int, int]:
+        requests: list[str] = []
+        request, wait = Connection._request, Connection.wait
 
-    def __init__(self, client: Any, counts: Counter[str]) -> None:
-        self._client, self._counts = client, counts
+        def count(store: Connection, name: str, key: Any, *rest: Any) -> Any:
+            requests.append(str(key))
+            return request(store, name, key, *rest)
 
-    def __getattr__(self, name: str) -> Any:
-        self._counts[name] += 1
-        return getattr(self._client, name)
+        def count_wait(store: Connection, key: str, *rest: Any) -> bytes:
+            requests.append(key)
+            return wait(store, key, *rest)
 
+        group = dist.new_group()
+        commcheck.safe_barrier()  # the watcher starts once for all groups
+        patched: Any = Connection
+        patched._request, patched.wait = count, count_wait
+        commcheck.safe_barrier(group=group)
+        key = communicator_of(group).key
+        first = sum(key in each or "machine/" in each for each in requests)
+        for _ in range(100):
+            commcheck.safe_barrier(group=group)
+        later = sum(key in each or "machine/" in each for each in requests) - first
+        port = int(os.environ["MASTER_PORT"])
+        sockets = psutil.Process().net_connections()
+        return first, later, sum(bool(s.raddr) and s.raddr[1] == port for s in sockets) - 1
 
-def simulate(size: int, per_host: int, calls: int = 20) -> None:
-    server = serve_on()
-    client = StoreClient(server)
-    ranks = range(size)
-    hosts = [ranks[first : first + per_host] for first in ranks[::per_host]]
-    rounds = StoreRounds("job", len(hosts))
-    deciding = []
-
-    def decide(number: int, entries: dict[int, Any]) -> Any:
-        start = time.thread_time()
-        verdict = judge_hosts(ranks, hosts, entries, number, 0)
-        deciding.append(time.thread_time() - start)
-        return verdict
-
-    def host(party: int) -> tuple[int, float, int]:
-        counts: Counter[str] = Counter()
-        with client.connect() as store:
-            store.client = Counting(store.client, counts)
-            for number in range(1, calls + 2):
-                records = {
-                    rank: Record(
-                        sign(call="safe_broadcast_str", root=0, tag=rank if number > calls else 0),
-                        b"" if rank else TEXT.encode(),
-                        b"train.py:40",
-                    )
-                    for rank in hosts[party]
-                }
-                entry, judge = pack_records(records), functools.partial(decide, number)
-                verdict = rounds.take_part(store, number, party, entry, judge)
-                if number == 1:
-                    start = time.perf_counter()
-                if number == calls:
-                    seconds = (time.perf_counter() - start) / (calls - 1)
-                assert verdict and verdict.kind == (GO if number <= calls else MISMATCH)
-                assert number > calls or verdict.payloads == [TEXT.encode()]
-        assert verdict
-        return counts.total(), seconds, len(verdict.message.splitlines())
-
-    with ThreadPoolExecutor(len(hosts)) as pool:
-        requests, seconds, lines = zip(*pool.map(host, range(len(hosts))), strict=True)
-    per_call = sum(requests) / (calls + 1)
+    first, later, connections = np.mean(run_ranks(body, 4, hosts=2), axis=0)
     print(
-        f"{size:>6}{len(hosts):>7}{per_call:>17.0f}{per_call / len(hosts):>8.2f}"
-        f"{max(seconds) * 1e3:>11.1f}{np.median(deciding) * 1e3:>13.2f}{server.num_keys():>6}"
-        f"{lines[0]:>21}"
+        f"store requests a rank: {first:.1f} in a group's first call and {later:.0f} in the next "
+        f"100; {connections:.0f} connections besides torch's"
     )
-    client.close()
+
+
+def link(listener: socket.socket, delay: float) -> tuple[socket.socket, socket.socket]:
+    """Two ends. With a delay, a thread for each direction holds each frame at least that long."""
+
+    def pass_on(source: socket.socket, target: socket.socket) -> None:
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                time.sleep(delay)
+                target.sendall(data)
+
+    near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    for end in near, far:
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not delay:
+        return near, far
+    middle, beyond = link(listener, 0)
+    for ends in (far, middle), (middle, far):
+        threading.Thread(target=pass_on, args=ends, daemon=True).start()
+    return near, beyond
+
+
+def time_tree(
+    parents: dict[int, int], delays: dict[int, float], rounds: int
+) -> tuple[float, float]:
+    """The median seconds of a round, and the CPU seconds that it costs each host."""
+    size = len(parents) + 1
+    up, down = {0: -1}, defaultdict(list)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for child, parent in parents.items():
+            ends = link(listener, delays.get(child, 0))
+            up[child] = ends[0].detach()
+            down[parent].append(ends[1].detach())
+    trees = {host: Tree(up[host], down[host], 60) for host in up}
+    signature, ends_at = sign(call="safe_broadcast_str", root=size - 1), []
+    source = max(up)
+
+    def host(rank: int) -> float:
+        tree, own = trees[rank], [TEXT.encode() * (rank == source)]
+        for number in range(1, rounds + 3):
+            if number == 3:
+                start = time.thread_time()
+            if tree.meet(number, signature, source, [rank], own) is None:
+                assert tree.wait(60)
+            assert payloads_of(tree.verdict()[1], number) == [TEXT.encode()]
+            if rank == 0:
+                ends_at.append(time.perf_counter())
+        return (time.thread_time() - start) / rounds
+
+    with ThreadPoolExecutor(size) as pool:
+        cpu = list(pool.map(host, trees))
+    return float(np.median(np.diff(ends_at[2:]))), float(np.mean(cpu))
 
 
 def simulated() -> None:
-    print(
-        " ranks  hosts  requests a call  a host  ms a call  ms to judge  keys  lines if all differ"
-    )
-    for size, per_host in [(64, 8), (256, 8), (1024, 8), (1024, 1)]:
-        simulate(size, per_host)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print(" hosts  simulated  depth  delay, us  ms a round  us of CPU a host")
+    for hosts, whole in [(1024, True), (16, False), (1024, False), (2000, False), (12500, False)]:
+        parents = Topology([[host] for host in range(hosts)]).parents
+        path = [hosts - 1]
+        while path[-1]:
+            path.append(parents[path[-1]])
+        if not whole:
+            parents = {child: parent for child, parent in parents.items() if parent in path}
+        for delay in (0, 50, 1000):
+            delays = dict.fromkeys(path, delay / 1e6)
+            seconds, cpu = time_tree(parents, delays, 10 if whole else 40)
+            print(
+                f"{hosts:>6}{len(parents) + 1:>11}{len(path) - 1:>7}{delay:>11}"
+                f"{seconds * 1e3:>12.2f}{cpu * 1e6:>18.0f}",
+                flush=True,
+            )
 
 
 def soak() -> None:
@@ -162,7 +205,7 @@ def soak() -> None:
 
 if __name__ == "__main__":
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
-    parts = {part.__name__: part for part in (real, simulated, soak)}
+    parts = {part.__name__: part for part in (real, first_call, simulated, soak)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -203,3 +203,17 @@ def test_a_doctor_checks_nccl_conf_and_looks_up_its_host(doctor, tmp_path):
     assert "=absent matches no interface" in result.one("network.nccl-ifname")["message"]
     assert "NCCL_COMM_ID=localhost:1 selects loopback" in str(result.all("network.loopback"))
     assert not result.all("network.nccl-comm-id")
+
+
+def test_a_firewall_that_only_stops_commchecks_own_links(doctor):
+    with netns.Network(2) as net:
+        for number, host in enumerate(net.hosts, 1):  # Gloo gets a network of its own
+            host.run("ip", "address", "add", f"10.214.0.{number}/24", "dev", "eth0")
+            host.run("sh", "-c", f"echo 10.214.0.{number} {host.hostname} > /etc/hosts")
+        chain = "chain input { type filter hook input priority 0; %s; }"
+        rule = f"ip daddr {net.hosts[1].address} tcp flags syn reject with tcp reset"
+        net.hosts[1].run("nft", "-f", "-", input=f"table ip wall {{ {chain % rule}; }}\n")
+        result = start_job(doctor, net.hosts, wrap=lambda _: NO_IFNAME)
+    finding = result.one("network.commcheck-link")
+    assert finding["severity"] == "warning" and not result.all("network.link")
+    assert [line.split(":")[0] for line in finding["evidence"]] == ["host0 -> host1 (10.213.0.2)"]

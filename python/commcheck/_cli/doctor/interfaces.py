@@ -7,6 +7,7 @@ from commcheck._cli.doctor.facts import Facts, Section
 GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
 NCCL_VARIABLE = "NCCL_SOCKET_IFNAME"
 COMM_ID = "NCCL_COMM_ID"
+OWN_LINKS = "commcheck"  # in place of a backend's name
 _NCCL_DEFAULTS = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 _NCCL_FAMILIES = {"AF_INET": 4, "AF_INET6": 6}
 

@@ -1,4 +1,4 @@
-"""Carries the hashes of calls between ranks: in shared memory on a host, else on links or the store.
+"""Carries the hashes of calls between ranks: in shared memory, on links, or through the store.
 
 Hashes are hints. A call whose hashes agree needs no investigation, and one that differs gets one.
 """

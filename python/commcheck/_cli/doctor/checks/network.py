@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 from commcheck._cli.doctor import interfaces
 from commcheck._cli.doctor.facts import Facts, JobFacts, group_by
 from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding, name_members, some
-from commcheck._cli.doctor.interfaces import COMM_ID, GLOO_VARIABLE, NCCL_VARIABLE
+from commcheck._cli.doctor.interfaces import COMM_ID, GLOO_VARIABLE, NCCL_VARIABLE, OWN_LINKS
 
 FIND_THE_BAD_LINK = "Run commcheck-bench --pairs to find the host or link that corrupts data."
 _VARIABLES = {"gloo": GLOO_VARIABLE, "nccl": NCCL_VARIABLE}
@@ -131,24 +131,43 @@ def mixed_families(job: JobFacts) -> Iterator[DoctorFinding]:
 
 
 def broken_links(job: JobFacts) -> Iterator[DoctorFinding]:
-    broken = [(caller, link) for caller in job.members for link in caller.get("broken_links", [])]
-    callers: dict[tuple[str, str, str], list[str]] = {}
-    for caller, link in broken:
-        target = job.member(link["id"])["host"]
-        callers.setdefault((target, link["address"], link["error"]), []).append(caller["host"])
-    if broken:
-        hosts = {host for (target, _, _), names in callers.items() for host in (target, *names)}
+    evidence, members = _broken(job, own=False)
+    if evidence:
         yield DoctorFinding(
             "network.link",
             FAILURE,
             f"some hosts cannot connect to others on the addresses that {job.backend} would use",
             "Allow TCP on all ports between the job's hosts, in both directions, or set "
             f"{_VARIABLES[job.backend]} to a network that they share.",
-            tuple(
-                f"{some(names)} -> {target} ({address}): {error}"
-                for (target, address, error), names in callers.items()
-            ),
-        ).at(member for member in job.members if member["host"] in hosts)
+            evidence,
+        ).at(members)
+    evidence, members = _broken(job, own=True)
+    if evidence:
+        yield DoctorFinding(
+            "network.commcheck-link",
+            WARNING,
+            "some hosts cannot connect to others on the addresses of commcheck's own links, so "
+            "checked calls would go through the store, which is slower",
+            f"Allow TCP between the job's hosts there, or set {GLOO_VARIABLE} to a network that "
+            "they share. COMMCHECK_LINKS=0 chooses the store without trying.",
+            evidence,
+        ).at(members)
+
+
+def _broken(job: JobFacts, own: bool) -> tuple[tuple[str, ...], list[Facts]]:
+    """A line for each address that failed, commcheck's `own` or the backend's, and whom it hits."""
+    callers: dict[tuple[str, str, str], list[str]] = {}
+    for caller in job.members:
+        for link in caller.get("broken_links", []):
+            if (link.get("backend") == OWN_LINKS) == own:
+                failure = job.member(link["id"])["host"], link["address"], link["error"]
+                callers.setdefault(failure, []).append(caller["host"])
+    hosts = {host for (target, _, _), names in callers.items() for host in (target, *names)}
+    evidence = tuple(
+        f"{some(names)} -> {target} ({address}): {error}"
+        for (target, address, error), names in callers.items()
+    )
+    return evidence, [member for member in job.members if member["host"] in hosts]
 
 
 def corruption(job: JobFacts) -> Iterator[DoctorFinding]:

@@ -1,12 +1,18 @@
-"""Tries a connection between each pair of hosts, on the addresses that the backends would use."""
+"""Tries a connection between each pair of hosts, on the addresses that the job would use."""
 
 import contextlib
 import os
 import socket
 
-from commcheck._base import Deadline, start_thread
+from commcheck._base import Deadline, settings, start_thread
 from commcheck._cli.doctor.facts import Facts, JobFacts, Section, group_by
-from commcheck._cli.doctor.interfaces import backend_addresses, is_loopback
+from commcheck._cli.doctor.interfaces import (
+    OWN_LINKS,
+    backend_addresses,
+    gloo_addresses,
+    gloo_names,
+    is_loopback,
+)
 from commcheck._cli.doctor.rendezvous.master import connect_failure
 
 _CONNECTIONS_AT_ONCE = 128
@@ -17,8 +23,9 @@ _TOKEN_BYTES = 16
 def listen(facts: Facts) -> list[Section]:
     """Answers with a random token until the process ends: two hosts can have one address."""
     listeners = []
-    for backend in ("gloo", "nccl"):
-        for address in backend_addresses(facts, backend):
+    wanted = {backend: backend_addresses(facts, backend) for backend in ("gloo", "nccl")}
+    for backend, addresses in (wanted | {OWN_LINKS: _own_link_addresses(facts)}).items():
+        for address in addresses:
             if is_loopback(address) or "%" in address:
                 continue  # neither means anything to another host
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -42,6 +49,10 @@ def plan(job: JobFacts) -> Section:
         for member in firsts
         for listener in member["listeners"]
         if listener["backend"] == job.backend
+        or (
+            listener["backend"] == OWN_LINKS
+            and listener["address"] not in backend_addresses(member, job.backend)
+        )
     ]
     return {"callers": [member["id"] for member in firsts], "targets": targets}
 
@@ -55,11 +66,26 @@ def find_broken(links: Section, my_id: str, seconds: float) -> list[Section]:
     def call_next() -> None:
         for index, target in pending:
             if error := _call(target, deadline):
-                broken[index] = {"id": target["id"], "address": target["address"], "error": error}
+                broken[index] = {key: target[key] for key in ("id", "address", "backend")}
+                broken[index]["error"] = error
 
     for thread in [start_thread(call_next) for _ in targets[:_CONNECTIONS_AT_ONCE]]:
         thread.join()
     return [broken[index] for index in sorted(broken)]
+
+
+def _own_link_addresses(facts: Facts) -> list[str]:
+    """Where checked calls and the guard would listen."""
+    if not settings.allows_links() or "host_address" not in facts.get("network", {}):
+        return []
+    if gloo_names(facts):
+        return gloo_addresses(facts)[:1]
+    for store in facts.get("master", {}).get("addresses", []):
+        family = socket.AF_INET6 if ":" in store else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((store, 1))  # sends nothing
+            return [probe.getsockname()[0]]
+    return []
 
 
 def _call(target: Section, deadline: Deadline) -> str | None:
