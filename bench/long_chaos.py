@@ -1,6 +1,6 @@
 """The suite's chaos run, for as long as you like.
 
-python bench/long_chaos.py [--seed FIRST] [--runs N] [--steps N]
+python bench/long_chaos.py [--seed FIRST] [--runs N] [--steps N] [--links]
 """
 
 import argparse
@@ -15,6 +15,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--runs", type=int, default=50)
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--links", action="store_true", help="only jobs on several linked hosts")
     options = parser.parse_args()
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
     os.environ.setdefault("COMMCHECK_WARN_AFTER", "60")
@@ -22,6 +23,6 @@ if __name__ == "__main__":
     chaos = importlib.import_module("chaos")
     totals: Counter[str] = Counter()
     for seed in range(options.seed, options.seed + options.runs):
-        print(f"seed {seed}", flush=True)
-        totals += chaos.run(seed, options.steps)
+        print(f"seed {seed}, after {totals.total()} calls", flush=True)
+        totals += chaos.run(seed, options.steps, options.links or None)
     print(f"{totals.total()} calls, each with the right bytes or the right error: {dict(totals)}")

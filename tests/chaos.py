@@ -183,13 +183,19 @@ def flip_once(seed):
     return flip
 
 
-def run(seed, steps):
-    """Raises if a rank saw a wrong byte or verdict. Returns how often each fault struck."""
+def run(seed, steps, links=None):
+    """Raises if a rank saw a wrong byte or verdict. Returns how often each fault struck.
+
+    With `links`, there are at least two hosts. By default one seed in four takes the store route.
+    """
+    least_hosts, links = 1 + bool(links), seed % 4 != 3 if links is None else links
     dice = random.Random(seed)
     world_size = dice.randint(2, 5)
     groups, plan = script(seed, world_size, steps)
 
     def body(rank):
+        if not links:
+            strikes.take_the_store_route()
         handles = [None] + [dist.new_group(members) for members in groups[1:]]
         return {
             step.seed: play(rank, step, handles[group], Flags(Path(directory)))
@@ -198,7 +204,7 @@ def run(seed, steps):
         }
 
     victim = plan[-1][1].victim
-    hosts, store = dice.randint(1, world_size), dice.choice(["agent", "agent", "file"])
+    hosts, store = dice.randint(least_hosts, world_size), dice.choice(["agent", "agent", "file"])
     options = {"hosts": hosts, "store": store, "timings": strikes.UNHURRIED}
     with tempfile.TemporaryDirectory() as directory:
         results = launch(body, world_size, may_die=[victim], timeout=60 + steps, **options)

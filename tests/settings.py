@@ -1,6 +1,7 @@
 """Where a test body runs: how many ranks on how many hosts, over which backend and device."""
 
 import functools
+import os
 from dataclasses import dataclass, replace
 
 import pytest
@@ -28,6 +29,8 @@ class Setting:
         """Sets up a rank. On real NCCL, the runner has chosen its GPU."""
         import torch
 
+        if self.backend == "nccl" and self.device == "cpu":
+            os.environ["COMMCHECK_LINKS"] = "0"  # or only large payloads would be staged on the GPU
         if self.stand_in:
             from transport.gpu import stand_in
 

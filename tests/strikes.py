@@ -35,6 +35,11 @@ def set_timings(**seconds):
         setattr(timings, name, value)
 
 
+def take_the_store_route():
+    """Before a group's first call, for the faults that only rounds in the store can have."""
+    os.environ["COMMCHECK_LINKS"] = "0"
+
+
 def processes():
     """Those of all ranks, learnt without a checked call."""
     pids = [None] * dist.get_world_size()

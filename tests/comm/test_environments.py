@@ -70,6 +70,7 @@ def test_a_report_needs_no_new_connection(hosts, tmp_path):
 @pytest.mark.parametrize("first_call", [True, False])
 def test_a_rank_that_can_start_no_thread(first_call):
     def body(rank):
+        strikes.take_the_store_route()
         if not first_call:
             safe_barrier()
         if rank == 1:

@@ -22,6 +22,7 @@ from commcheck import (
     safe_gather,
 )
 from commcheck._base.timings import Timings
+from commcheck._comm import communicator_of
 from commcheck._store.client import Connection
 from commcheck.testing._launch import launch
 from strikes import KILL, STOP, UNHURRIED
@@ -88,11 +89,17 @@ def test_in_a_transfer(hosts, victim, sign):
 
 
 @each_signal
-def test_a_leader_that_fails_while_it_waits_is_not_mistaken_for_its_followers(sign, flags):
+@pytest.mark.parametrize("links", [True, False])
+def test_a_leader_that_fails_while_it_waits_is_not_mistaken_for_its_followers(links, sign, flags):
     def body(rank):
         leader = strikes.processes()[2]
+        if not links:
+            strikes.take_the_store_route()
         safe_barrier()
-        if rank == 2:
+        if rank == 2 and links:
+            rounds = communicator_of(None).rounds
+            strikes.while_waiting(lambda: strikes.strike(sign), lambda: rounds.host.wait(0))
+        elif rank == 2:
             wait = Connection.wait
             Connection.wait = lambda store, key, *options: (
                 strikes.strike(sign) if key.endswith("/verdict") else wait(store, key, *options)
@@ -113,6 +120,7 @@ def test_a_leader_that_fails_while_it_waits_is_not_mistaken_for_its_followers(si
 @pytest.mark.parametrize(("hosts", "first_call"), [(1, True), (2, False)])
 def test_the_store_is_lost(hosts, first_call, sign):
     def body(rank):
+        strikes.take_the_store_route()
         if not first_call:
             safe_barrier()
         dist.barrier()

@@ -87,6 +87,28 @@ def test_one_rank_can_forbid_links(name):
     assert launch(body, 2, hosts=2) == [STORE] * 2
 
 
+def test_healthy_calls_outlast_the_store():
+    def body(rank):
+        safe_barrier()
+        dist.barrier()
+        if rank == 0:
+            psutil.Process(int(os.environ["COMMCHECK_TEST_STORE_PID"])).kill()
+        wait_for(lambda: communicator_of(None).watcher.client.ended)
+        assert LINKS in exchange(rank)
+        return attempt(safe_barrier, tag=rank)
+
+    assert "store" in one_verdict(launch(body, 3, hosts=2), MissingRankError, [])
+
+
+def test_a_group_without_gloo_needs_no_gpu_for_middling_cpu_payloads():
+    def body(rank):
+        commcheck._torch.backend_names = lambda group: {"cuda": "nccl"}
+        commcheck._torch.backend = None
+        return exchange(rank)
+
+    assert launch(body, 2, hosts=2) == [LINKS] * 2
+
+
 def test_strangers_get_nothing_and_hold_up_nobody():
     def body(rank):
         listen, strangers = bootstrap.listen, []

@@ -90,7 +90,7 @@ def test_a_partition(when, tmp_path):
 def test_a_broken_link_between_ranks_that_both_reach_the_store(tmp_path):
     def is_stuck(rank):
         call = own_call()
-        return call.comm.rounds.number == 4 if rank == 1 else call.moving
+        return call.comm.rounds.number == 5 if rank == 1 else call.moving
 
     with netns.Network(3) as net:
 

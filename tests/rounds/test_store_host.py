@@ -78,6 +78,7 @@ def test_rank_0_is_not_held_up_and_may_serve_a_new_store_on_the_same_port(tmp_pa
 @pytest.mark.parametrize("last_read", ["0/1/verdict", "0/2/verdict", "calls/2/verdict"])
 def test_the_store_ends_when_only_one_rank_has_the_verdict(last_read):
     def body(rank):
+        strikes.take_the_store_route()
         group, host = dist.new_group([1, 2]), strikes.processes()[0]
         dist.barrier()
         if rank == 0:

@@ -34,11 +34,11 @@ def damage_writes(method, ending, position):
     """Flips a bit in this rank's next such write to the store."""
     write = getattr(Connection, method)
 
-    def damaged(store, key, value):
+    def damaged(store, key, value, **options):
         if key.endswith(ending):
             setattr(Connection, method, write)
             value = flip(value, position)
-        return write(store, key, value)
+        return write(store, key, value, **options)
 
     setattr(Connection, method, damaged)
 
@@ -57,6 +57,7 @@ def damage_reads(ending, times):
 @pytest.mark.parametrize(("first_call", "position"), [(True, 30), (False, 2), (False, 60)])
 def test_a_record_in_the_store(first_call, position):
     def body(rank):
+        strikes.take_the_store_route()
         if not first_call:
             safe_barrier()
         if rank == 1:
@@ -70,6 +71,7 @@ def test_a_record_in_the_store(first_call, position):
 
 def test_a_verdict_in_the_store():
     def body(rank):
+        strikes.take_the_store_route()
         safe_barrier()
         propose = Connection.propose
         damage_writes("propose", "/verdict", 20)
@@ -85,6 +87,7 @@ def test_a_verdict_in_the_store():
 
 def test_one_bad_read_of_a_verdict_is_tried_again_and_two_reach_the_others_later(tmp_path):
     def body(rank):
+        strikes.take_the_store_route()
         safe_barrier()
         outcomes = []
         for times in (1, 2):

@@ -76,9 +76,12 @@ class HierarchicalRounds(StoreBackedRounds):
         # In a round that is decided, giving up only reads the store's copy of the verdict.
         return self.published(host) or self.give_up(decide)
 
+    def _leader_is_stopped(self) -> bool:
+        return process.STOPPED in self.watcher.neighbours(self.members.local_ranks[:1]).values()
+
     def _decided_without_leader(self) -> bool:
         """A leader that is stopped after it has posted must not make its followers late too."""
-        if process.STOPPED not in self.watcher.neighbours(self.members.local_ranks[:1]).values():
+        if not self._leader_is_stopped():
             return False
         return self.client.run(lambda store: self.rounds.verdict(store, self.number)) is not None
 

@@ -64,6 +64,7 @@ class LinkRounds(HierarchicalRounds):
         self._on_store = False  # for good
         self._last: tuple[int, Sequence[bytes]] = 0, ()  # the latest verdict that the links gave
         self._in_store = 0  # the latest round that began on links and left keys
+        self._next_question = Deadline(0.0)
         self._trouble = ""  # in making this rank's links
 
     def meet(
@@ -111,6 +112,8 @@ class LinkRounds(HierarchicalRounds):
     def interrupt(self, closed: str) -> None:
         if closed == self._links_key:
             self._close_tree()
+        elif closed == f"{self._links_key}/copy":
+            self.client.start(self._copy_verdict)
         super().interrupt(closed)
 
     def keep_report(self, store: Connection) -> None:
@@ -216,7 +219,7 @@ class LinkRounds(HierarchicalRounds):
         assert host is not None
         host.post(signature, payload, waiter.site)
         if not host.wait_published(0.002):
-            waiter.wait(host.wait_published)
+            waiter.wait(lambda seconds: host.wait_published(seconds) or self._is_passed_over())
         if (payloads := payloads_of(host.published(), self.number)) is not None:
             return payloads
         if verdict := self.published(host):
@@ -224,6 +227,23 @@ class LinkRounds(HierarchicalRounds):
             return verdict
         decide = functools.partial(self._decide, waiter.number, source)
         return self.with_store(waiter, lambda: self.settle(waiter, self.give_up(decide)))
+
+    def _is_passed_over(self) -> bool:
+        """Whether the round is decided while this rank's leader is stopped. The links stay open."""
+        if not self._leader_is_stopped():
+            return False
+        with contextlib.suppress(StoreLost):
+            if self.members.group_rank == self.members.local[1] and self._next_question.expired:
+                self._next_question = Deadline(timings.link_verdict)
+                self._ask({0}, f"{self._links_key}/copy", self._next_question)
+            return self._decided_without_leader()
+        return False
+
+    def _ask(self, group_ranks: set[int], request: str, deadline: Deadline) -> None:
+        """Their watchers call `interrupt` with the request."""
+        ranks = [self.members.ranks[each] for each in group_ranks]
+        question, who = Question(group=self.members.key, closed=request), self.watcher.who
+        self.client.start(lambda store: questions.ask(store, who, ranks, question, deadline))
 
     def _fall_back(self) -> None:
         """Every rank does this after the same round. One of those that know the cause says so."""
@@ -304,17 +324,13 @@ class LinkRounds(HierarchicalRounds):
             return store.has(f"{key}/ended") or self.rounds.verdict(store, number) is not None
 
         def wait(store: Connection) -> None:
-            if self._leads and deadline.capped(timings.link_hang_up).poll(lambda: is_safe(store)):
+            if deadline.capped(timings.link_hang_up * self._leads).poll(lambda: is_safe(store)):
                 return
             # Only the store leads past a leader that is frozen or cut off.
             asked = set() if self._leads else {members.local[0]}
             if elect(store, f"{key}/asker"):
                 asked |= {*self.topology.leaders[: FAN_OUT + 1]}
-            question = Question(group=members.key, closed=key)
-            ranks = [members.ranks[each] for each in asked]
-            self.client.start(
-                lambda s: questions.ask(s, self.watcher.who, ranks, question, deadline)
-            )
+            self._ask(asked, key, deadline)
             deadline.poll(lambda: is_safe(store))
 
         self.client.run(wait, timings.link_verdict + timings.store_request)

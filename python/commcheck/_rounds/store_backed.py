@@ -38,6 +38,10 @@ class StoreBackedRounds(Rounds):
         return self.store.watcher.client
 
     @property
+    def has_links(self) -> bool:
+        return False
+
+    @property
     def rounds(self) -> StoreRounds:
         return StoreRounds(self.store.prefix + self.suffix, self._parties)
 
@@ -179,7 +183,7 @@ class StoreBackedRounds(Rounds):
         rounds, number = self.rounds, self.number
         future = client.start(
             lambda store: rounds.take_part(store, number, party, entry, decide, posted),
-            dedicated=True,
+            dedicated=not self.has_links,  # a fault is no time for a new connection
         )
         if not waiter.wait(future.wait):
             posted.wait(timings.store_post)  # or the report would count this rank among the absent

@@ -175,10 +175,10 @@ class Connection:
     def delete(self, key: str) -> None:
         self._request("delete_key", _PREFIX + key)
 
-    def propose(self, key: str, value: bytes, instead_of: bytes = b"") -> bytes:
+    def propose(self, key: str, value: bytes, instead_of: bytes = b"", wakes: bool = True) -> bytes:
         """Sets the key unless it has another value. Returns the value that stands."""
         standing = bytes(self._request("compare_set", _PREFIX + key, instead_of, value))
-        if standing == value and not instead_of and self._owner.port is not None:
+        if wakes and standing == value and not instead_of and self._owner.port is not None:
             self._request("append", _PREFIX + key, b"")  # without libuv, only this wakes a `wait`
         return standing
 

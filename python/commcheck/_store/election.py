@@ -14,8 +14,8 @@ def publish_once(store: Connection, key: str, content: object) -> Any:
 
 def elect(store: Connection, key: str) -> bool:
     """True for one of the callers, whichever rank it is on."""
-    ballot = uuid.uuid4().hex
-    return bool(publish_once(store, key, ballot) == ballot)
+    ballot = seal(uuid.uuid4().hex, key)
+    return store.propose(key, ballot, wakes=False) == ballot
 
 
 def take_turn(store: Connection, key: str, seen: int) -> tuple[bool, int]:

@@ -9,9 +9,12 @@ from commcheck._protocol import EVERYBODY, MAX_PAYLOAD, NOBODY
 from commcheck._transport.confirmation import confirm
 from commcheck._transport.interface import Hop, Meet, Transport
 from commcheck._transport.plan import CollectiveName, Plan
-from commcheck._transport.routing import HostTransport
+from commcheck._transport.routing import HostTransport, links_for
 
 T = TypeVar("T")
+
+# Links spare a group without Gloo the way through the GPU, but NCCL's network may be far faster.
+_MOST_PAST_NCCL = 256 << 10
 
 # The Buffer that this rank's moves are slices of, and by sender, those that it receives in.
 Buffers: TypeAlias = tuple[Any, Mapping[int, Any]]
@@ -89,6 +92,8 @@ def _send_in_records(call: Call, plan: Plan, buffers: Buffers, meet: Meet) -> No
 def _host_transport(call: Call, plan: Plan, hops: list[Hop]) -> Transport:
     """A group knows its hosts only after its first round."""
     comm = call.comm
+    if plan.longest <= _MOST_PAST_NCCL and links_for(call, plan):
+        return HostTransport(call, plan, hops)
     if len(comm.hosts) > 1 and "cpu" not in _torch.backend_names(comm.live_group()):
         from commcheck._transport.gpu import prepare_staged
 
