@@ -95,7 +95,9 @@ def test_healthy_calls_outlast_the_store():
             psutil.Process(int(os.environ["COMMCHECK_TEST_STORE_PID"])).kill()
         wait_for(lambda: communicator_of(None).watcher.client.ended)
         assert LINKS in exchange(rank)
-        return attempt(safe_barrier, tag=rank)
+        outcome = attempt(safe_barrier, tag=rank)
+        dist.barrier()
+        return outcome
 
     assert "store" in one_verdict(launch(body, 3, hosts=2), MissingRankError, [])
 
