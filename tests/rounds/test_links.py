@@ -23,7 +23,7 @@ from commcheck._rounds import Topology, bootstrap, topology
 from commcheck._store import Connection
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
-from waiting import Flags, is_stopped, wait_for
+from waiting import Flags, has_ended, is_stopped, wait_for
 
 LINKS, STORE = "links and backend", "store and backend"
 
@@ -95,7 +95,7 @@ def test_healthy_calls_outlast_the_store():
             psutil.Process(int(os.environ["COMMCHECK_TEST_STORE_PID"])).kill()
         wait_for(lambda: communicator_of(None).watcher.client.ended)
         assert LINKS in exchange(rank)
-        outcome = attempt(safe_barrier, tag=rank)
+        outcome = attempt(commcheck.safe_broadcast_str, "", rank)
         dist.barrier()
         return outcome
 
@@ -207,7 +207,9 @@ def test_any_host_of_the_tree_fails(fault, victim, tmp_path):
                 flags.set("cut")
                 wait_for(lambda: False)
             strikes.flag_when_waiting(flags)
-            strikes.time_out_when(lambda: flags.are_set(["cut"]) or is_stopped(process))
+            strikes.time_out_when(
+                lambda: flags.are_set(["cut"]) or is_stopped(process) or has_ended(process)
+            )
             return attempt(safe_barrier)
 
         timings = strikes.UNHURRIED | {"answer": 1.0, "link_verdict": 0.1}

@@ -211,7 +211,7 @@ def test_a_firewall_that_only_stops_commchecks_own_links(doctor):
             host.run("ip", "address", "add", f"10.214.0.{number}/24", "dev", "eth0")
             host.run("sh", "-c", f"echo 10.214.0.{number} {host.hostname} > /etc/hosts")
         chain = "chain input { type filter hook input priority 0; %s; }"
-        rule = f"ip daddr {net.hosts[1].address} tcp flags syn reject with tcp reset"
+        rule = f"ip daddr {net.hosts[1].address} tcp flags == syn reject with tcp reset"
         net.hosts[1].run("nft", "-f", "-", input=f"table ip wall {{ {chain % rule}; }}\n")
         result = start_job(doctor, net.hosts, wrap=lambda _: NO_IFNAME)
     finding = result.one("network.commcheck-link")
