@@ -1,12 +1,12 @@
 """What agreement costs as a job grows, and whether anything piles up as it runs.
 
-    python bench/scale.py [real] [first_call] [simulated] [soak]
+    python bench/scale.py [real] [first_call] [simulated] [paths] [soak]
 
 real:       64 ranks, on one host and on 8.
 first_call: the store requests and connections of a rank.
-simulated:  a thread stands for each host, and runs the real tree on TCP links over loopback.
-            The links of its longest path get a delay. 1,024 threads queue for the cores, so trees
-            are also run with only that path and the children of the hosts on it.
+simulated:  1,024 hosts. A thread stands for each, and runs the real tree on TCP over loopback.
+paths:      so many threads queue for the cores. This runs only a tree's longest path, with the
+            children of the hosts on it, and with a delay on its links.
 soak:       100,000 calls on 2 hosts of 2 ranks, counting memory, descriptors and store keys.
 """
 
@@ -159,19 +159,26 @@ def time_tree(
 
 
 def simulated() -> None:
+    time_trees([1024], whole=True, delays=[0])
+
+
+def paths() -> None:
+    time_trees([16, 1024, 2000, 12500], whole=False, delays=[0, 50, 1000])
+
+
+def time_trees(sizes: list[int], whole: bool, delays: list[int]) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print(" hosts  simulated  depth  delay, us  ms a round  us of CPU a host")
-    for hosts, whole in [(1024, True), (16, False), (1024, False), (2000, False), (12500, False)]:
+    for hosts in sizes:
         parents = Topology([[host] for host in range(hosts)]).parents
         path = [hosts - 1]
         while path[-1]:
             path.append(parents[path[-1]])
         if not whole:
             parents = {child: parent for child, parent in parents.items() if parent in path}
-        for delay in (0, 50, 1000):
-            delays = dict.fromkeys(path, delay / 1e6)
-            seconds, cpu = time_tree(parents, delays, 10 if whole else 40)
+        for delay in delays:
+            seconds, cpu = time_tree(parents, dict.fromkeys(path, delay / 1e6), 10 if whole else 40)
             print(
                 f"{hosts:>6}{len(parents) + 1:>11}{len(path) - 1:>7}{delay:>11}"
                 f"{seconds * 1e3:>12.2f}{cpu * 1e6:>18.0f}",
@@ -205,7 +212,7 @@ def soak() -> None:
 
 if __name__ == "__main__":
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
-    parts = {part.__name__: part for part in (real, first_call, simulated, soak)}
+    parts = {part.__name__: part for part in (real, first_call, simulated, paths, soak)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
