@@ -29,7 +29,7 @@ Work = Callable[[int], object]  # takes the root
 
 
 class Ranks:
-    def __init__(self, only: str, batches: int) -> None:
+    def __init__(self, only: str, batches: int = 9) -> None:
         import torch
         import torch.distributed as dist
         from mpi4py import MPI
