@@ -1,6 +1,6 @@
 """Which flipped bits the guard's data mode catches in a sum, and how fast its pass reads.
 
-    python bench/guard_sums.py [--trials 20] [--elements 4096 1048576] [--ranks 2 8 64]
+    python bench/guard_sums.py [--trials 20] [--elements 4096 262144] [--ranks 2 8 64]
 
 Ranks with normally distributed gradients are simulated in one process. They add as a ring does, and
 one bit of one partial sum flips on the middle link. The guard's own code then judges the result.
@@ -19,25 +19,31 @@ from commcheck._guard.data.readings import FLOATS
 from commcheck._native import crc32c, sums
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from guard.data.simulation import chain, check, flip
+from guard.data.simulation import begin, chain, describe, flip, is_suspected, judge
 
 
-def is_caught(parts, healthy, bit):
-    index, result = random.randrange(len(healthy)), healthy.clone()
-    damage = functools.partial(flip, index=0, bit=bit)
-    result[index] = chain([each[index : index + 1] for each in parts], damage)[0]
-    suspected, message = check(parts, result, random.getrandbits(64))
-    return suspected and message is not None
+def trial(parts, healthy):
+    """For each bit of one element, whether its flip is caught."""
+    payloads, index = begin(parts, random.getrandbits(64)), random.randrange(len(healthy))
+    assert not is_suspected(describe(payloads, healthy))
+    bits, result = 8 * healthy.itemsize, healthy.clone()
+
+    def damage(copies):
+        for bit in range(bits):
+            flip(copies, bit, bit)
+
+    for value in chain([each[index].repeat(bits) for each in parts], damage):
+        result[index] = value
+        descriptions = describe(payloads, result)
+        yield is_suspected(descriptions) and judge(descriptions) is not None
 
 
 def caught_bits(dtype, ranks, elements, trials):
     """Those that are caught in at least 4 of 5 trials, and the share of all flips."""
     parts = [(torch.randn(elements) * 1e-3).to(dtype) for _ in range(ranks)]
     healthy, bits = chain(parts), 8 * dtype.itemsize
-    assert check(parts, healthy, random.getrandbits(64)) == (False, None)
-    shares = [
-        sum(is_caught(parts, healthy, b) for _ in range(trials)) / trials for b in range(bits)
-    ]
+    by_bit = zip(*(list(trial(parts, healthy)) for _ in range(trials)), strict=True)
+    shares = [sum(each) / trials for each in by_bit]
     usual = [bit for bit, share in enumerate(shares) if share >= 0.8]
     runs = zip(
         (bit for bit in usual if bit - 1 not in usual),
@@ -65,7 +71,7 @@ def show_speed():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--trials", type=int, default=20, help="for each bit")
-    parser.add_argument("--elements", type=int, nargs="+", default=[4096, 1 << 20])
+    parser.add_argument("--elements", type=int, nargs="+", default=[4096, 1 << 18])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8, 64])
     parser.add_argument("--speed", action="store_true", help="time the pass instead")
     options = parser.parse_args()

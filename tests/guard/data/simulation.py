@@ -39,19 +39,43 @@ def wide(parts):
     return chain([each.double() for each in parts]).to(parts[0].dtype)
 
 
-def check(parts, result, seed, call="all_reduce", reduction="SUM", factors=None):
-    """Whether the posted hashes raise suspicion, and the message that the full records give."""
-    size, hashes, terms = len(parts), [], {}
+def begin(parts, seed, call="all_reduce", reduction="SUM", factors=None):
+    """Each rank's payload, with its input read."""
+    size, payloads = len(parts), []
     for rank, part in enumerate(parts):
-        own = result.tensor_split(size)[rank] if call == "reduce_scatter_tensor" else result
         root = size - 1 if call == "reduce" else None
+        own = _own(part, call, rank, size)
         seen = Dispatched(call, None, [part], [own], root, reduction, True, -1, ())
         plan = SumPlan(seen, size, rank, "gloo", SITE)
-        payload = Reduced(plan, seen, seed, plan.factor(factors and factors[rank]))
-        payload.read([own])
-        found = payload.describe()
-        hashes.append([1, found.required_hash, found.optional_hash, 0, *found.sums[:2]])
-        terms[rank] = found.sums.pack()
-    merged = functools.reduce(lambda one, other: native.merge(one, other)[1], hashes)
-    verdict = judge_sums(call, terms, [])
-    return bool(merged[3]), verdict and verdict.message
+        payloads.append(Reduced(plan, seen, seed, plan.factor(factors and factors[rank])))
+    return payloads
+
+
+def describe(payloads, result):
+    for rank, payload in enumerate(payloads):
+        if rank and payload.plan.shared:
+            payload.result = payloads[0].result
+        else:
+            payload.read([_own(result, payload.plan.name, rank, len(payloads))])
+    return [payload.describe() for payload in payloads]
+
+
+def is_suspected(descriptions):
+    """By the hashes that the ranks post."""
+    hashes = [[1, d.required_hash, d.optional_hash, 0, *d.sums[:2]] for d in descriptions]
+    return bool(functools.reduce(lambda one, other: native.merge(one, other)[1], hashes)[3])
+
+
+def judge(descriptions):
+    """The message that their full records give, if any."""
+    verdict = judge_sums("call", dict(enumerate(each.sums.pack() for each in descriptions)), [])
+    return verdict and verdict.message
+
+
+def check(parts, result, *arguments, **options):
+    descriptions = describe(begin(parts, *arguments, **options), result)
+    return is_suspected(descriptions), judge(descriptions)
+
+
+def _own(whole, call, rank, size):
+    return whole.tensor_split(size)[rank] if call == "reduce_scatter_tensor" else whole
