@@ -10,6 +10,7 @@ from commcheck._status import JobReport, RankRecord, job_model
 NO_JOB = 2  # the exit status
 
 _MOST_HEADLINES = 4
+_WIDEST = 230
 
 
 def as_text(report: JobReport, brief: bool) -> str:
@@ -21,7 +22,8 @@ def as_text(report: JobReport, brief: bool) -> str:
     facts += [f"store {job.store}"] if brief and job.store else []
     lines = [f"job {job.id}: {report.status}", f"  {', '.join(filter(None, facts))}"]
     lines += _findings(report, brief)
-    lines += ["", "Ranks:", *_activities(report, 5 if brief else 12)]
+    activities = _activities(report, 5 if brief else 12)
+    lines += ["", "Ranks:", *(map(_shorten, activities) if brief else activities)]
     lateness = {r.rank: _lateness(r.lateness) for r in report.ranks if r.lateness}
     if lateness:
         lines += ["", "Share of the job's time for which each rank keeps others waiting:"]
@@ -58,7 +60,8 @@ def _findings(report: JobReport, brief: bool) -> list[str]:
         details = finding.message.split("\n")[1:]
         most = len(details) if not brief else 0 if index else 10
         lines += [""] if index == 0 or not brief else []
-        lines += [f"{label} ({finding.kind}): {finding.headline}", *details[:most]]
+        label += "" if finding.kind == label.lower() else f" ({finding.kind})"
+        lines += [f"{label}: {finding.headline}", *details[:most]]
         lines += ["  ..."] if most and details[most:] else []
     if more := len(report.findings[_MOST_HEADLINES if brief else 20 :]):
         lines += [f"and {more} more, which --json lists"]
@@ -75,6 +78,11 @@ def _activities(report: JobReport, most: int) -> list[str]:
 
     rows = sorted(ranks_by_value(report.activities).items(), key=lambda row: order(row[1]))
     return table([(ranks, text) for text, ranks in rows], most)
+
+
+def _shorten(line: str) -> str:
+    """A stack begins in the program and ends where the rank is."""
+    return line if len(line) <= _WIDEST else f"{line[: _WIDEST // 2]} ... {line[-_WIDEST // 2 :]}"
 
 
 def _lateness(lateness: job_model.Lateness) -> str:

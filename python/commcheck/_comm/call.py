@@ -113,7 +113,8 @@ class Call:
             raise CommCheckError(f"{text}; one thread at a time may use a group", [comm.rank])
         self.number = comm.calls = comm.calls + 1
         comm.active = self
-        log_call(self.number, comm.key, self.name, "", self.site)
+        if not comm.is_private:
+            log_call(self.number, comm.key, self.name, "", self.site)
         return self
 
     def __exit__(
@@ -249,7 +250,8 @@ class Call:
                 comm.rounds.leave("gave up after two corrupt calls in a row")
         if not error.group_usable:
             comm.break_with(error)
-        findings.fault(error, comm.key, self.number)
+        if not comm.is_private:
+            findings.fault(error, comm.key, self.number)
         self._raised = error
         try:
             raise error from (self.failure if isinstance(error, RankError) else self.cause)

@@ -52,6 +52,7 @@ class Communicator:
         `key_prefix` makes it private, with links that only form a tree.
         """
         self.settings: Settings | None = None
+        self.is_private = bool(key_prefix)  # its calls and errors are not the program's
         self.turn = threading.Lock()
         self.calls = 0
         self.active: ActiveCall | None = None

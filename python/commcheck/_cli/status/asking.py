@@ -68,7 +68,7 @@ def _ask_at(
 
 
 def _ask_local(job: Job, me: Identity, deadline: Deadline) -> JobReport | None:
-    store, trouble = None, "it is a file"
+    store, trouble = None, "its address is not known"
     try:
         if job.store:
             store, found = open_store(parse_address(job.store))

@@ -68,6 +68,7 @@ class Absences:
         """Without the store, each rank speaks for itself."""
         trouble = self._shared.trouble
         if trouble and self._watcher.store_host is None and self._is_new_here("store"):
+            findings.note("unchecked", f"the job's store cannot be reached: {trouble}")
             log.warn(
                 f"commcheck guard: rank {self._watcher.rank} cannot reach the job's store: "
                 f"{trouble}. The job runs on, unchecked between hosts and with no stall reports."

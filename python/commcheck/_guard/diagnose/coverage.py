@@ -14,7 +14,7 @@ from commcheck._guard.model.journal import CallSequence, Journal
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import is_users
 from commcheck._native.guard import Entry
-from commcheck._status import first_rank
+from commcheck._status import findings, first_rank
 from commcheck._store import StoreLost
 from commcheck._torch.interception import forget_routes
 
@@ -54,6 +54,7 @@ class Coverage:
             self.off = f"the guard of rank {self._shared.watcher.rank} has failed"
             forget_routes()
             log.warn(f"commcheck guard: stands down, and the job runs on: {self.off}", error)
+            findings.note("unchecked", f"the guard stands down: {self.off}")
         return True
 
     def log_notices(self) -> None:
@@ -63,6 +64,7 @@ class Coverage:
                 if not self._shared.is_first(f"unchecked/{topic}"):
                     continue
             first_rank.warn(self._shared.watcher, f"commcheck guard: {text}")
+            findings.note("unchecked", f"the guard {text}")
 
     def has_exact_counts(self) -> bool:
         sequences = self._journal.sequences.copy().values()

@@ -10,8 +10,11 @@ import contextlib
 import math
 import os
 import socket
+import sys
 import threading
+import time
 import urllib.parse
+import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -31,10 +34,11 @@ from commcheck._base import (
     stacks,
     start_thread,
     table_of,
+    timings,
 )
 from commcheck._comm import usual_warn_after
 from commcheck._protocol import seal, unseal
-from commcheck._status import first_rank, questions
+from commcheck._status import Job, first_rank, questions, recorder
 from commcheck._store import Connection, StoreClient, StoreLost, elect
 from commcheck._torch.interception import without_prefixes
 
@@ -57,8 +61,10 @@ class _StartUp:
         self._warn_after = settings.read().warn_after or usual_warn_after(math.inf)
         self._prefix = f"start-up/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}-{number}"
         self._shown = False
+        self._awaited = False  # some rank is known to wait in init_process_group
         with contextlib.suppress(NoThread):
             start_thread(self._run)
+            start_thread(self._record)
 
     @property
     def _waited(self) -> float:
@@ -72,6 +78,18 @@ class _StartUp:
                 job = Future(self._take_part)
                 while not (job.wait(0.1) or self.over.is_set()):
                     pass
+
+    def _record(self) -> None:
+        def waited() -> float | None:
+            return self._waited if self._awaited or self._waited > timings.least_stall else None
+
+        while waited() is None:
+            if self.over.wait(timings.record_interval):
+                return
+        if 0 <= self.rank < self.size and self.size > 1:
+            name = f"start-{zlib.crc32(ascii([self.address, self._prefix]).encode()):08x}"
+            job = Job(name, self.size, time.time(), os.path.basename(sys.argv[0]))
+            recorder.record_start(job, self.rank, waited, self.over)
 
     def _take_part(self) -> None:
         if _torch.in_loader_worker():
@@ -112,6 +130,7 @@ class _StartUp:
         elif self._has_joined(store, self.rank):  # This process has only inherited the variables.
             return self.over.set()
         if not self._shown and store.has(waiting):
+            self._awaited = True
             key = f"{self._prefix}/{self.rank}"
             who = f"{socket.gethostname()}, pid {self.pid}"
             store.set(key, seal([entered, who, "" if entered else stacks.live_stack()], key))

@@ -30,7 +30,10 @@ CLEAN_EXITS = "exited", "destroyed its process group"
 _SEVERITIES = FAULT, STALL, model.WARNING, model.RECOVERED
 _MOST_STALLS = 8
 # A rank that ends so has most likely been brought down by another.
-_CONSEQUENCE = re.compile(r"timed? ?out|connection|socket|broken pipe|watchdog|^aborted", re.I)
+_CONSEQUENCE = re.compile(
+    r"^aborted|with (RuntimeError|Dist\w+): .*(gloo|nccl|pair closure|store|socket|timed out!)",
+    re.I,
+)
 
 
 def assess(
@@ -241,7 +244,7 @@ def _stall(
         kind = model.kind_of_stall(verdict.message)
         return JobFinding(kind, verdict.message, verdict.ranks, (), STALL, call=call)
     lines = table_of({r: f"waiting in {w.title} at {w.site}" for r, w in present.items()}, 5)
-    lines += table_of({r: "unknown" for r in members if counts[r] is None})
+    lines += table_of({r: "not known to have made it" for r in members if counts[r] is None})
     headline = f"{wait.title} has not finished in {name_seconds(wait.seconds)}"
     return JobFinding("stall", message(headline, lines), (), (), STALL, call=call)
 

@@ -57,6 +57,12 @@ def warn(
             flush(Deadline(timings.store_request + timings.forward_to_first_rank))
 
 
+def note(kind: str, text: str) -> None:
+    """For a warning that the caller logs in a way of its own."""
+    if len(_warnings) < _MOST_WARNINGS:
+        _warnings[f"{kind}/{text}"] = JobFinding(kind, message(text, []), time=time.time())
+
+
 def withdraw(kind: str, topic: str) -> None:
     """The warning is no longer true. If it comes back, it is not logged again."""
     _warnings.pop(f"{kind}/{topic}", None)

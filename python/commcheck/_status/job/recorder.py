@@ -6,19 +6,31 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from commcheck import _torch
-from commcheck._base import RUNNING, Deadline, Future, log, main_frame, settings, timings
+from commcheck._base import (
+    RUNNING,
+    Deadline,
+    Future,
+    at_exit,
+    log,
+    main_frame,
+    process,
+    settings,
+    stacks,
+    timings,
+)
 from commcheck._native import host
 from commcheck._protocol import Answer, Question
-from commcheck._status.diagnosis import RankStatus
+from commcheck._status.diagnosis import Certainty, RankStatus, Wait
 from commcheck._status.job import error_output, files, findings, loader_workers, runtime
 from commcheck._status.job.assessment import CLEAN_EXITS
 from commcheck._status.job.call_log import read_calls
 from commcheck._status.job.model import FAULT, STALL, JobFinding, RankRecord
 from commcheck._status.job.progress import PLAIN, Standstill
-from commcheck._status.job.reports import FOR_GOOD, ReportWriter
+from commcheck._status.job.reports import DEFAULT, FOR_GOOD, ReportWriter, chosen_folder
+from commcheck._status.job_id import Job
 from commcheck._status.watcher import Watcher
 
 current: RankRecorder | None = None
@@ -170,6 +182,32 @@ class RankRecorder:
             self._live.write(files.RankFile(self._watcher.job, record, str(self._reports.root)))
         except Exception:  # a full file system, or a group that is being destroyed
             log.logger.debug("commcheck: the live record is not written", exc_info=True)
+
+
+def record_start(
+    job: Job, rank: int, waited: Callable[[], float | None], over: threading.Event
+) -> None:
+    """Keeps a live record until a slow init_process_group is `over`.
+
+    `waited` gives the seconds in that call: negative before it, and None while no rank waits.
+    """
+    live, who = runtime.LiveFiles(rank), process.identify(0.0)
+    at_exit(lambda: live.remove() if os.getpid() == who.pid else None)
+    while not over.wait(timings.record_interval):
+        if (seconds := waited()) is None:
+            continue
+        answer = Answer(stack=stacks.live_stack(), time=time.time(), counts={PLAIN: {}})
+        if seconds >= 0 and (frame := main_frame()):
+            call = "init_process_group", stacks.users_site(frame), seconds, Certainty.BLOCKED
+            answer["wait"] = Wait(PLAIN, "start", 1, range(job.size), *call).pack()
+            answer["counts"][PLAIN]["start"] = 1
+            del frame
+        record = files.record_of(rank, RankStatus(who, RUNNING, "", True, answer))
+        with contextlib.suppress(OSError):
+            if live.stem is None:
+                live.open(with_calls=False)
+            live.write(files.RankFile(job, record, os.path.abspath(chosen_folder() or DEFAULT)))
+    live.remove()
 
 
 def _after_fork() -> None:

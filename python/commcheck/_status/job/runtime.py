@@ -43,7 +43,7 @@ class LiveFiles:
         self._name = f"rank{rank}-{uuid.uuid4().hex[:16]}"
         self._is_chosen = bool(os.environ.get("COMMCHECK_RUNTIME_DIR"))
 
-    def open(self) -> None:
+    def open(self, with_calls: bool = True) -> None:
         # More than once, because the last rank of another job may be removing the folder.
         for folder in [each for each in self._folders for _ in range(3)]:
             with contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ class LiveFiles:
                     files.replace_privately(log, bytes(host.CALL_LOG_BYTES))
                     self.stem = folder / self._name
                     with log.open("r+b") as file:
-                        self.has_call_log = host.back_call_log(file.fileno())
+                        self.has_call_log = with_calls and host.back_call_log(file.fileno())
                     return
         raise OSError(f"none of {', '.join(map(str, self._folders))} is private and writable")
 
