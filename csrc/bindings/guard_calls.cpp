@@ -52,8 +52,10 @@ void bind_journal(py::module_& module) {
           "hashes", [](const Entry& self) { return py::tuple(py::cast(fields_of(self.hashes()))); })
       .def_readonly("number", &Entry::number)
       .def_readwrite("started", &Entry::started)
-      .def_readwrite("state", &Entry::state)
       .def_readwrite("previous", &Entry::previous)
+      .def_readonly("ended", &Entry::ended)
+      .def_property(
+          "state", [](const Entry& self) { return self.state; }, &Entry::set_state)
       .def_readwrite("held", &Entry::held)
       .def_readwrite("launched", &Entry::launched)
       .def_readwrite("settled", &Entry::settled)
@@ -73,6 +75,21 @@ void bind_journal(py::module_& module) {
       .def("take_fresh", &EntryRing::take_fresh);
 }
 
+void bind_steps(py::module_& module) {
+  py::class_<StepClock, std::shared_ptr<StepClock>>(module, "StepClock")
+      .def(py::init<py::object>())
+      .def_readonly("number", &StepClock::number)
+      .def_readonly("thread", &StepClock::thread)
+      .def_readonly("collected", &StepClock::collected)
+      .def("note_collection", &StepClock::note_collection)
+      .def("note_call", &StepClock::note_call)
+      .def("begin_wait", &StepClock::begin_wait)
+      .def("end_wait", &StepClock::end_wait)
+      .def("is_waiting", &StepClock::is_waiting)
+      .def("own_time", &StepClock::own_time)
+      .def("latest", &StepClock::latest);
+}
+
 void bind_route(py::module_& module) {
   py::class_<Followed>(module, "Followed")
       .def_readonly("work", &Followed::work)
@@ -85,7 +102,8 @@ void bind_route(py::module_& module) {
       .def_readwrite("abandoned", &Followed::abandoned);
 
   py::class_<WorkTable, std::shared_ptr<WorkTable>>(module, "WorkTable")
-      .def(py::init<py::object, py::object>())
+      .def(py::init<py::object, py::object, std::shared_ptr<StepClock>>())
+      .def_readonly("steps", &WorkTable::steps)
       .def_readonly("followed", &WorkTable::followed)
       .def("follow", &WorkTable::follow)
       .def("finishes_at_once", &WorkTable::finishes_at_once);
@@ -104,6 +122,8 @@ void bind_route(py::module_& module) {
            py::arg("journal"), py::arg("works"), py::arg("subject"), py::arg("group"),
            py::arg("completion"), py::arg("timeout"), py::arg("plain"), py::arg("compare"),
            py::arg("react"), py::arg("explain"), py::arg("on_followed"), py::arg("then"))
+      .def_readwrite("before_launch", &Route::before_launch)
+      .def_readwrite("after_launch", &Route::after_launch)
       .def("run", &Route::run);
 }
 
@@ -111,6 +131,7 @@ void bind_route(py::module_& module) {
 
 void bind_guard_calls(py::module_ module) {
   bind_journal(module);
+  bind_steps(module);
   bind_route(module);
   module.attr("BYTES_PER_FRAME") = kBytesPerFrame;
   module.def("stack_key", [](int depth, py::handle is_users, py::handle outer_frame) {

@@ -17,10 +17,15 @@ host::CallHashes Entry::hashes() const {
           previous};
 }
 
+void Entry::set_state(State next) {
+  state = next;
+  if (!ended && (state == State::kDone || state == State::kCutOff)) ended = host::running_time();
+}
+
 EntryPtr EntryRing::add(std::shared_ptr<const CallKind> subject, uint64_t number, State state) {
   Numbering& sequence = *subject->sequence;
   auto entry = share(Entry(std::move(subject), number ? number : sequence.count + 1));
-  entry->state = state;
+  entry->set_state(state);
   sequence.count = entry->number;
   if (const std::string_view text = entry->subject->logged; !text.empty()) {
     host::log_call(entry->number, {text});

@@ -43,12 +43,14 @@ struct Entry {
   Entry(std::shared_ptr<const CallKind> subject, uint64_t number);
 
   host::CallHashes hashes() const;
+  void set_state(State next);
   uint64_t key() const { return subject->sequence->base + number; }
 
   std::shared_ptr<const CallKind> subject;
   uint64_t number;
   uint64_t previous = 0;  // see CallHashes
   double started;
+  double ended = 0;  // when its end was first seen
   State state = State::kPending;
   bool held = false;  // strict mode is keeping it from the backend, or its result from the program
   bool launched = false;

@@ -30,18 +30,20 @@ bool WorkTable::finishes_at_once(py::handle work) {
   const auto& own = found.cast<const Followed&>();
   if (own.opaque || !own.then.is_none() || own.entry->state != State::kPending) return false;
   try {
+    const WaitScope waiting(*steps);
     wait_(work, slice_);
   } catch (py::error_already_set& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return false;  // a failed work raises again
   }
   if (!own.entry->fault.is_none()) return false;
-  own.entry->state = State::kDone;
+  own.entry->set_state(State::kDone);
   if (PyDict_DelItem(followed.ptr(), key.ptr()) != 0) PyErr_Clear();  // the monitor was first
   return true;
 }
 
 py::object Route::run(py::handle unbox, py::handle launch, const py::args& arguments) const {
+  works->steps->note_call(subject->label ^ subject->sequence->base, subject->required_hash);
   const EntryPtr entry = journal->add(subject, 0, State::kPending);
   entry->timeout = timeout;
   const py::object& ledger = subject->sequence->ledger;
@@ -64,8 +66,13 @@ py::object Route::run(py::handle unbox, py::handle launch, const py::args& argum
 
 py::object Route::start(const EntryPtr& entry, py::handle unbox, py::handle launch,
                         const py::args& arguments) const {
+  const bool on_gpu = !before_launch.is_none();
+  if (on_gpu) before_launch(entry);
+  const bool may_block = completion != Completion::kProgress;
+  if (may_block) works->steps->begin_wait();
   const auto result =
       py::reinterpret_steal<py::object>(PyObject_Call(launch.ptr(), arguments.ptr(), nullptr));
+  if (may_block) works->steps->end_wait();
   if (!result) {
     py::error_already_set error;
     if (error.matches(PyExc_Exception)) explain(entry, error.value());
@@ -74,14 +81,15 @@ py::object Route::start(const EntryPtr& entry, py::handle unbox, py::handle laun
   entry->launched = true;
 
   py::object work = py::none(), followed = py::none();
-  if (completion >= Completion::kWait || !then.is_none()) work = work_in(result, unbox);
+  if (completion >= Completion::kWait || !then.is_none() || on_gpu) work = work_in(result, unbox);
   if (completion != Completion::kProgress || work.is_none()) {
-    entry->state = completion == Completion::kReturn ? State::kDone : State::kUnseen;
+    entry->set_state(completion == Completion::kReturn ? State::kDone : State::kUnseen);
   }
   if (completion >= Completion::kWait && !work.is_none()) {
     followed = works->follow(work, entry, group, completion == Completion::kWait);
     if (!on_followed.is_none()) on_followed(work);
   }
+  if (on_gpu) after_launch(entry, work);
   if (!then.is_none()) then(entry, work, followed);
   return result;
 }

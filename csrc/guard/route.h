@@ -2,6 +2,7 @@
 #pragma once
 
 #include "guard/journal.h"
+#include "guard/steps.h"
 
 namespace commcheck::guard {
 
@@ -20,7 +21,8 @@ struct Followed {
 class WorkTable {
  public:
   // `wait` takes a work and `slice`, and raises if the work has failed or is not finished by then.
-  WorkTable(py::object wait, py::object slice) : wait_(std::move(wait)), slice_(std::move(slice)) {}
+  WorkTable(py::object wait, py::object slice, std::shared_ptr<StepClock> steps)
+      : steps(std::move(steps)), wait_(std::move(wait)), slice_(std::move(slice)) {}
 
   // Returns the Followed.
   py::object follow(py::object work, EntryPtr entry, py::object group, bool opaque);
@@ -29,6 +31,7 @@ class WorkTable {
   bool finishes_at_once(py::handle work);
 
   py::dict followed;  // by the id of the work
+  std::shared_ptr<StepClock> steps;
 
  private:
   py::object wait_, slice_;
@@ -62,6 +65,9 @@ struct Route {
   py::object explain;      // an entry and the error of its launch
   py::object on_followed;  // if not None, gets a work that is followed
   py::object then;         // if not None, gets the entry, and its work and Followed or None
+
+  // For a call on a GPU, else None. Both get the entry, and the second also its work or None.
+  py::object before_launch = py::none(), after_launch = py::none();
 };
 
 }  // namespace commcheck::guard

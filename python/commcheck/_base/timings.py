@@ -81,6 +81,12 @@ class Timings:
     wake_gloo_after: float = 1.0  # so that all ranks hear of a fault before connections fail
     end_blocked_rank_after: float = 4.0  # where the backend cannot be woken
     work_handover: float = 1.0  # just after the launch, only C++ holds a work
+    stuck_on_gpu: float = 2.0  # after which a call that the GPU has not finished counts as waiting
+    pace_question_a_rank: float = 0.01  # between two looks for stragglers, times the ranks
+    pace_interval: float = 2.0  # between such looks, when steps have become slower
+    longest_pace_interval: float = 60.0  # and when they have not
+    slow_core: float = 15.0  # a rank that only computes more slowly is named after so long
+    longest_profile: float = 120.0  # of where the ranks spend their time
     still_waiting: float = 5.0  # a rank that polled a call, or saw it fail, counts as waiting
 
 

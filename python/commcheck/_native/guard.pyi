@@ -83,6 +83,7 @@ class Entry:
     hashes: tuple[int, ...]
     number: int
     started: float
+    ended: float
     state: State
     previous: int
     held: bool
@@ -103,6 +104,19 @@ class EntryRing:
     def fresh(self) -> list[Entry]: ...
     def take_fresh(self, but: abc.Sequence[Numbering], /) -> list[Entry]: ...
 
+class StepClock:
+    number: int
+    thread: int
+    collected: float
+    def __init__(self, backward_pass: Callable[[], int], /) -> None: ...
+    def note_call(self, place: int, arguments: int, /) -> None: ...
+    def note_collection(self, phase: str, info: object, /) -> None: ...
+    def begin_wait(self) -> None: ...
+    def end_wait(self) -> None: ...
+    def is_waiting(self) -> bool: ...
+    def own_time(self) -> float: ...
+    def latest(self) -> list[tuple[int, float, float, float, float]]: ...
+
 class Followed:
     work: Work
     entry: Entry
@@ -115,7 +129,8 @@ class Followed:
 
 class WorkTable:
     followed: dict[int, Followed]
-    def __init__(self, wait: Callable[..., object], slice: object, /) -> None: ...
+    steps: StepClock
+    def __init__(self, wait: Callable[..., object], slice: object, steps: StepClock, /) -> None: ...
     def follow(
         self, work: Work, entry: Entry, group: Callable[[], object], opaque: bool, /
     ) -> Followed: ...
@@ -128,6 +143,8 @@ class Completion(enum.Enum):
     PROGRESS = ...
 
 class Route:
+    before_launch: Callable[[Entry], None] | None
+    after_launch: Callable[[Entry, Work | None], None] | None
     def __init__(
         self,
         journal: EntryRing,

@@ -12,7 +12,7 @@ from commcheck._protocol.mismatch import (
     odd_ones_out,
     write_mismatch,
 )
-from commcheck._protocol.question import Answer, Question, is_well_formed
+from commcheck._protocol.question import Answer, Pace, Question, is_well_formed
 from commcheck._protocol.record import (
     DAMAGED,
     ENCLOSED,
@@ -63,6 +63,7 @@ __all__ = [
     "TOTAL",
     "Answer",
     "Membership",
+    "Pace",
     "Question",
     "Record",
     "Verdict",

@@ -5,9 +5,22 @@ from typing import Any, TypedDict
 
 _SHAPES = {
     **dict.fromkeys(["group", "closed"], str),
-    **dict.fromkeys(["keep", "discard"], int),
+    **dict.fromkeys(["keep", "discard", "profile"], int),
     **{"show": [str, str], "leaving": [int, str], "record": bool, "guard": dict},
 }
+
+
+class Pace(TypedDict):
+    """A rank's latest steps, from which stragglers are found."""
+
+    # A number, and microseconds: in all, waiting for other ranks, and of the rest, waiting for a
+    # CPU and running on one.
+    steps: Sequence[Sequence[int]]
+    on_gpu: bool  # whether the first two times are the GPU's
+    groups: Sequence[str]  # in which it often makes calls that have no root
+    links: Sequence[str]  # the pairs of ranks in which it often sends or receives
+    profile: tuple[int, dict[str, float]]  # of so many steps, the seconds a step by place
+    causes: Sequence[tuple[int, str]]  # from rank 0: the stragglers, and where they spend the time
 
 
 class Question(TypedDict, total=False):
@@ -23,6 +36,7 @@ class Question(TypedDict, total=False):
     keep: int  # the rank at whose stall each record is to be saved, or -1 at a fault
     verdict: Sequence[Any]  # the `JobFinding` for which they are
     discard: int  # the rank whose stall is over
+    profile: int  # asks for the pace, and to begin this round of profiling, or with 0 to end it
     guard: dict[str, Any]
 
 
@@ -38,7 +52,7 @@ class Answer(TypedDict, total=False):
     destroyed: bool  # whether its default group is gone
     neighbours: list[tuple[int, str | None]]  # the ranks of its machine that are not running
     guard: dict[str, Any]  # added through `hooks.on_question`
-    lateness: Sequence[Any]  # a `Lateness`, added in the same way
+    pace: Pace  # added in the same way
     # Only for the rank's record:
     time: float  # Unix time
     calls: Sequence[Any]  # each a `RecordedCall`

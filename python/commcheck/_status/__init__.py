@@ -16,12 +16,14 @@ from commcheck._status.job import (
     error_output,
     files,
     findings,
+    lateness,
     recorder,
     reports,
     runtime,
 )
 from commcheck._status.job import model as job_model
 from commcheck._status.job.assessment import TERMINATED
+from commcheck._status.job.lateness import Evidence
 from commcheck._status.job.model import JobFinding, JobReport, Lateness, RankRecord, RecordedCall
 from commcheck._status.job.recorder import RankRecorder
 from commcheck._status.job_id import JOB_KEY, Job, read_job
@@ -34,6 +36,7 @@ __all__ = [
     "TERMINATED",
     "Certainty",
     "Diagnosis",
+    "Evidence",
     "Job",
     "JobFinding",
     "JobReport",
@@ -58,6 +61,7 @@ __all__ = [
     "host_left",
     "investigate",
     "job_model",
+    "lateness",
     "least_wait",
     "polling",
     "questions",

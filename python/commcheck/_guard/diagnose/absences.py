@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zlib
 
-from commcheck._base import DEAD, log, message, name_seconds, table_of
+from commcheck._base import DEAD, log, message, name_ranks, name_seconds, table_of
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.model.journal import Kind, title
@@ -97,7 +97,9 @@ class Absences:
             ]
         verb = f"is polled by rank {self._watcher.rank}, and " if polled else ""
         headline = f"{title(entry)} {verb}has not finished in {name_seconds(seconds)}"
-        self._warn("still waiting", Verdict(MISSING, (), (), message(headline, lines)), entry)
+        if behind := [rank for rank, each in snapshot.accounts.items() if each.get("gpu_behind")]:
+            headline += f": the GPU of {name_ranks(behind)} has not reached it"
+        self._warn("still waiting", Verdict(MISSING, behind, (), message(headline, lines)), entry)
 
     def _warn(self, lead: str, report: Verdict, entry: Entry) -> None:
         text = f"commcheck guard: {lead}: {report.message}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
+from typing import Protocol
 
 from commcheck._base import Deadline, clock, settings, start_thread, timings
 from commcheck._comm import usual_timeout, usual_warn_after
@@ -26,6 +27,13 @@ from commcheck._status import Certainty
 
 _MOST_CROSSINGS = 100
 _SMALL_GROUP = 8  # in which each rank may ask for itself
+
+
+class Ticking(Protocol):
+    """What else needs the monitor's thread. A tick never waits."""
+
+    def tick(self) -> None: ...
+    def close(self, healthy: bool) -> None: ...
 
 
 class _Watch:
@@ -66,6 +74,7 @@ class Monitor:
         faults: FaultDelivery,
         works: Works,
         suspicions: Suspicions,
+        timing: Ticking,
     ) -> None:
         self.census = Census(shared)
         self._shared = shared
@@ -76,6 +85,7 @@ class Monitor:
         self._faults = faults
         self._works = works
         self._suspicions = suspicions
+        self._timing = timing
         self._absences = Absences(shared)
         self._unblocker = Unblocker(shared.watcher.rank, journal, faults, works)
         self._settings = settings.read()
@@ -92,9 +102,12 @@ class Monitor:
         self._suspicions.urgent.set()
         if self._thread is not threading.current_thread():
             self._thread.join(10.0)
-        if not self._coverage.off:
-            self._check_open_calls(timings.last_hashes + self._exchange.interval)
-            self.census.tick(closing=True)
+        try:
+            if not self._coverage.off:
+                self._check_open_calls(timings.last_hashes + self._exchange.interval)
+                self.census.tick(closing=True)
+        finally:
+            self._timing.close(healthy=not (self._coverage.off or self._faults.latest))
         self._coverage.log_notices()
         self._works.abandon()
         self._faults.close()
@@ -136,6 +149,7 @@ class Monitor:
         for watch in list(self._watches.values()):
             self._follow_up(watch)
         self._follow_up_stall()
+        self._timing.tick()
 
     def _latest(self) -> list[Entry]:
         """The last call of each sequence that was used of late."""
@@ -246,7 +260,7 @@ class Monitor:
         """No watch covers a call that all ranks have made, or a message that nobody waits for."""
         waits = self._works.waits
         polled = None if waits.current else waits.polled()
-        if (waiting := polled or waits.blocked()) is None:
+        if (waiting := polled or waits.on_gpu or waits.blocked()) is None:
             return
         entry = waiting.entry
         if entry.sequence in self._watches:

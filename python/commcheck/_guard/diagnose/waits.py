@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from commcheck._base import clock, frame_of, main_frame, stacks, timings
 from commcheck._guard.model.journal import Journal, Kind, title
-from commcheck._native.guard import Entry, Followed, State
+from commcheck._native.guard import Entry, Followed, State, StepClock
 from commcheck._status import Certainty, Wait
 from commcheck._torch.interception import may_wait_for_collective, runs_rpc
 
@@ -33,9 +33,12 @@ class Waiting(NamedTuple):
 class Waits:
     """Only the main thread's waits count: another may listen for a message all day."""
 
-    def __init__(self, rank: int, journal: Journal, followed: dict[int, Followed]) -> None:
+    def __init__(
+        self, rank: int, journal: Journal, followed: dict[int, Followed], steps: StepClock
+    ) -> None:
         self.current: Waiting | None = None  # with no time limit of the program's
         self.unconfirmed: Sequence[Entry] = ()  # calls that some rank is not known to have made
+        self.on_gpu: Waiting | None = None  # the call that the GPU is seen to be stuck in
         self.on_other_threads: set[int] = set()  # keys of the calls that those wait for
         self.has_callbacks = False  # they run on the backend's threads, and may make calls
         self._polled: Waiting | None = None
@@ -43,19 +46,31 @@ class Waits:
         self._rank = rank
         self._journal = journal
         self._followed = followed
+        self._steps = steps
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """This time goes to other ranks, and is not this rank's own."""
+        self._steps.begin_wait()
+        try:
+            yield
+        finally:
+            self._steps.end_wait()
 
     @contextlib.contextmanager
     def awaiting(self, entry: Entry) -> Iterator[None]:
         if not on_main_thread():
             self.on_other_threads.add(entry.key)
             try:
-                yield
+                with self.timed():
+                    yield
             finally:
                 self.on_other_threads.discard(entry.key)
             return
         self.current = Waiting(entry, clock.now())
         try:
-            yield
+            with self.timed():
+                yield
         finally:
             self.current = None
 
@@ -89,7 +104,10 @@ class Waits:
         if (waiting := self.current) and may_be_certain and self._is_certain(waiting.entry):
             certainty = Certainty.CERTAIN
         if not (waiting := waiting or self.blocked() or self._just_failed()):
-            certainty, waiting = Certainty.POSSIBLE, self.polled() or self._launched()
+            certainty, waiting = (
+                Certainty.POSSIBLE,
+                self.polled() or self.on_gpu or self._launched(),
+            )
         if waiting is None or not waiting.entry.number:
             return None
         entry, seconds = waiting.entry, clock.now() - waiting.since

@@ -15,7 +15,12 @@ from commcheck._guard.diagnose.waits import Waits
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, Followed, State
-from commcheck._torch.interception import break_connections, plain_is_completed, plain_wait
+from commcheck._torch.interception import (
+    backward_pass,
+    break_connections,
+    plain_is_completed,
+    plain_wait,
+)
 
 _SLICE = timedelta(seconds=0.1)
 _SLICE_OVER = "Operation timed out!"
@@ -24,8 +29,8 @@ _CUT_OFF = re.compile(r"timed? ?out|connection|socket|(read|write) error|broken 
 
 class Works(native.WorkTable):
     def __init__(self, journal: Journal, rank: int) -> None:
-        super().__init__(plain_wait, _SLICE)
-        self.waits = Waits(rank, journal, self.followed)
+        super().__init__(plain_wait, _SLICE, native.StepClock(backward_pass))
+        self.waits = Waits(rank, journal, self.followed, self.steps)
         self._journal = journal
 
     def wait(self, followed: Followed, check: Callable[[Entry], None], *limit: Any) -> bool:
@@ -37,7 +42,7 @@ class Works(native.WorkTable):
             self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
             entry.state = State.PENDING
-        with contextlib.nullcontext() if limit else self.waits.awaiting(entry):
+        with self.waits.timed() if limit else self.waits.awaiting(entry):
             finished = self._wait_in_slices(followed, check, limit)
         if entry.fault:  # the call has finished, but its result is wrong
             check(entry)

@@ -87,6 +87,7 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
         on_followed=wait_after_backward if awaited_in_cpp else None,
         then=data.then if data else None,
     )
+    guard.timing.plan(route, call, site, sequence, description)
     return CallPlan(
         route, repeatable=not guard.faults.undelivered, around=data.around if data else None
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import threading
@@ -73,7 +74,7 @@ def _intercept() -> None:
             f"go unchecked: {', '.join(unchecked)}"
         )
     dispatch.intercept_work(_wait, _get_future, _is_completed)
-    dispatch.intercept_errors_of_ddp(_explain_wait)
+    dispatch.intercept_waits_of_ddp(_waiting, _explain_wait)
     dispatch.intercept_backend_calls(_on_bypass)
     dispatch.intercept_new_groups(_on_new_group)
     dispatch.intercept_start_up(start_up.meeting, start_up.connecting)
@@ -222,11 +223,16 @@ def _wait_for(work: Work, limit: tuple[Any, ...], named: dict[str, Any]) -> bool
     if guard and followed and not named.keys() - {"timeout"}:
         return guard.wait(followed, *limit, *named.values())
     try:
-        return plain_wait(work, *limit, **named)
+        with _waiting(work):
+            return plain_wait(work, *limit, **named)
     except RuntimeError as error:
         if not (limit or named):  # The program expects a limit of its own to expire.
             _explain_wait(error)
         raise
+
+
+def _waiting(work: Work | None = None) -> contextlib.AbstractContextManager[None]:
+    return guard.timing.waiting(work) if (guard := _guard) else contextlib.nullcontext()
 
 
 def _explain_wait(error: RuntimeError) -> None:
@@ -246,6 +252,7 @@ def _get_future(work: Work) -> Any:
     if (guard := _guard) is None:
         return plain_get_future(work)
     guard.works.waits.has_callbacks = True
+    guard.contained(guard.timing.time_end_of_backward)()
     followed = guard.works.followed.get(id(work))
     return (
         followed.future if followed and followed.future is not None else data_mode.future_of(work)

@@ -26,6 +26,7 @@ from commcheck._guard.model.descriptions import Description
 from commcheck._guard.model.groups import SIMULATED_BACKENDS, Group
 from commcheck._guard.model.journal import CallSequence, Journal, Kind
 from commcheck._guard.model.sites import Site
+from commcheck._guard.stragglers.timing import StepTiming
 from commcheck._native import host
 from commcheck._native.guard import Entry, Followed, State
 from commcheck._torch.interception import Launch, NewGroup, forget_routes, plain_wait
@@ -50,9 +51,17 @@ class RankGuard:
         self.investigator = Investigator(
             shared, self.journal, self.coverage, self.faults, self.works.waits
         )
+        self.timing = StepTiming(shared, self.journal, self.works, self.contained)
         self.monitor = Monitor(
-            *(shared, self.journal, self.exchange, self.investigator),
-            *(self.coverage, self.faults, self.works, suspicions),
+            shared,
+            self.journal,
+            self.exchange,
+            self.investigator,
+            self.coverage,
+            self.faults,
+            self.works,
+            suspicions,
+            self.timing,
         )
         self._unlaunched: tuple[Entry, Launch] | None = None  # what the main thread is holding
         self._size = watcher.world_size
@@ -83,6 +92,7 @@ class RankGuard:
                 if not collectives.fault:
                     collectives.unchecked = "a checked call on it has failed"
         self.investigator.answer(question, answer)
+        self.timing.answer(question, answer)
 
     def open(self, process_group: ProcessGroup) -> Group | None:
         """None for a group that has nothing to compare."""

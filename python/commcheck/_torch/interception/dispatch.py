@@ -26,6 +26,7 @@ _UNUSED_TAG = 0x7FFF_C0CC
 _C: Any = torch._C
 _queue_callback: Any = torch.autograd.Variable._execution_engine.queue_callback
 
+backward_pass: Callable[[], int] = _C._current_graph_task_id  # this thread's, or -1
 plain_wait = dist.Work.wait
 plain_get_future = dist.Work.get_future
 plain_is_completed = dist.Work.is_completed
@@ -47,7 +48,10 @@ def intercept_work(
     work.is_completed = untraced(is_completed)
 
 
-def intercept_errors_of_ddp(explain: Callable[[RuntimeError], None]) -> None:
+def intercept_waits_of_ddp(
+    waiting: Callable[[], contextlib.AbstractContextManager[None]],
+    explain: Callable[[RuntimeError], None],
+) -> None:
     """DDP compares parameters and broadcasts buffers in C++, and waits there."""
 
     def explaining(function: Any) -> Any:
@@ -55,7 +59,8 @@ def intercept_errors_of_ddp(explain: Callable[[RuntimeError], None]) -> None:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                return function(*args, **kwargs)
+                with waiting():
+                    return function(*args, **kwargs)
             except RuntimeError as error:
                 explain(error)
                 raise
@@ -247,6 +252,24 @@ def wait_after_backward(work: dist.Work) -> None:
     """Waits before the backward pass that this thread is in returns, if it is in one."""
     if in_backward():
         _queue_callback(work.wait)
+
+
+def around_end_of_backward(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """For a thread in a backward pass. DDP waits for its buckets in a callback between these."""
+
+    def first() -> None:
+        before()
+        _queue_callback(after)
+
+    _queue_callback(first)
+
+
+def returns_work_to_python() -> bool:
+    """Whether the call that this thread is making comes from a function such as `all_reduce`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(stacks.PACKAGE):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename == c10d.__file__
 
 
 def caller_of_backward() -> FrameType | None:

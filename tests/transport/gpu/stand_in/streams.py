@@ -71,6 +71,9 @@ class Stream:
 
 
 class Event:
+    def __init__(self, enable_timing=False):
+        self.enable_timing = enable_timing
+
     def record(self, stream=None):
         self._stream = stream or current_stream()
         self._stream.put(lambda: True)

@@ -1,0 +1,1 @@
+"""Times each rank's steps, and names a rank that keeps the others waiting."""
