@@ -86,7 +86,7 @@ def _shorten(line: str) -> str:
 
 
 def _lateness(lateness: job_model.Lateness) -> str:
-    return f"{lateness.share:.0%}" + (f", in {lateness.cause}" if lateness.cause else "")
+    return f"{lateness.share:.0%}" + (f", {lateness.cause}" if lateness.cause else "")
 
 
 def _share(report: JobReport, rank: int) -> float:

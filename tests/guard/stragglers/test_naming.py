@@ -1,6 +1,7 @@
 """Real jobs. Their work is sleep, which a busy machine does not make uneven."""
 
 import gc
+import json
 import re
 import time
 
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from commcheck._cli import report
 
 STEP = 0.02
 
@@ -45,6 +48,25 @@ def test_a_rank_that_is_a_fifth_slower_is_named_once_with_its_line(job, hook):
     job.run(run, 2, hosts=1 if hook else 2)
     assert named(job) == ["1"]
     assert re.search(r"% of the job's time, at test_naming.py:\d+ \(dawdle\)", job.log)
+
+
+def test_the_report_shows_the_lateness_of_every_rank(job, tmp_path, monkeypatch, capsys):
+    def run(rank):
+        train(DistributedDataParallel(torch.nn.Linear(4, 4)), lambda _: rank == 2 and work(), 30)
+
+    monkeypatch.setenv("COMMCHECK_DIR", folder := str(tmp_path / "reports"))
+    job.run(run, 3)
+    capsys.readouterr()
+    assert report.main([folder, "--json", "--html", str(page := tmp_path / "job.html")]) == 1
+    content = json.loads(capsys.readouterr().out)
+    assert [(each["kind"], each["ranks"]) for each in content["findings"]] == [("straggler", [2])]
+    late = [each["lateness"]["seconds"] for each in content["ranks"]]
+    assert late[2] > STEP / 2 > max(late[:2])
+    assert "is a straggler" in page.read_text()
+    for unwritable in (tmp_path, tmp_path / "missing" / "job.html"):
+        with pytest.raises(SystemExit):
+            report.main([folder, "--html", str(unwritable)])
+        assert f"--html {unwritable}: " in capsys.readouterr().err
 
 
 def test_under_fsdp(job):

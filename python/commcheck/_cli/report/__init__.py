@@ -2,18 +2,25 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
 from commcheck._base import clip, name_some
 from commcheck._cli import job_output
 from commcheck._cli.command_line import escape_unencodable_output, path, without_line_ends
+from commcheck._cli.output_file import replace_file
+from commcheck._cli.report import page
 from commcheck._cli.report.reading import read_jobs
 from commcheck._status import reports
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(without_line_ends(argv))
+    parser = _parser()
+    options = parser.parse_args(without_line_ends(argv))
+    html = Path(options.html) if options.html else None
+    if html and os.path.exists(html) and not html.is_file():
+        parser.error(f"--html {html}: it is not a regular file")
     escape_unencodable_output()
     folder = Path(options.folder or reports.chosen_folder() or reports.DEFAULT)
     jobs, problems = read_jobs(folder)
@@ -35,6 +42,11 @@ def main(argv: list[str]) -> int:
             print(
                 f"\nEarlier jobs and restarts, each in a folder of its name: {name_some(earlier)}"
             )
+    if html:
+        try:
+            replace_file(html, page.render(report))
+        except OSError as error:
+            parser.error(f"--html {html}: {error.strerror}")
     return int(bool(report.findings))
 
 
@@ -55,4 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         f"(default: COMMCHECK_DIR, or {reports.DEFAULT})",
     )
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    parser.add_argument(
+        "--html", metavar="FILE", type=path, help="also write a page that loads nothing else"
+    )
     return parser

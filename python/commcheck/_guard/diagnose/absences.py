@@ -99,7 +99,7 @@ class Absences:
         headline = f"{title(entry)} {verb}has not finished in {name_seconds(seconds)}"
         if behind := [rank for rank, each in snapshot.accounts.items() if each.get("gpu_behind")]:
             headline += f": the GPU of {name_ranks(behind)} has not reached it"
-        self._warn("still waiting", Verdict(MISSING, behind, (), message(headline, lines)), entry)
+        self._warn("still waiting", Verdict(MISSING, (), behind, message(headline, lines)), entry)
 
     def _warn(self, lead: str, report: Verdict, entry: Entry) -> None:
         text = f"commcheck guard: {lead}: {report.message}"

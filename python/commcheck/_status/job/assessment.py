@@ -18,7 +18,7 @@ from commcheck._status.absence_report import (
     write_report,
 )
 from commcheck._status.diagnosis import Certainty, RankStatus, Wait, diagnose, holding_up
-from commcheck._status.job import model
+from commcheck._status.job import lateness, model
 from commcheck._status.job.model import FAULT, STALL, JobFinding, JobReport, RankRecord
 from commcheck._status.job.progress import PLAIN
 from commcheck._status.job_id import Job
@@ -45,6 +45,8 @@ def assess(
 ) -> JobReport:
     """`verdict` has what was found when the job's files were written."""
     ranks = [_with_states(records.get(rank) or RankRecord(rank)) for rank in range(job.size)]
+    late = lateness.of_ranks({r.rank: p for r in ranks if (p := r.status.answer.get("pace"))})
+    ranks = [record._replace(lateness=late.get(record.rank)) for record in ranks]
     found = _distinct([*(each for record in ranks for each in record.findings), *verdict])
     found = [_as_it_ended(each, ranks) for each in found]
     faults, stalls = ([each for each in found if each.severity == s] for s in (FAULT, STALL))

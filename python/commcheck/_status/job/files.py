@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 from commcheck._base import Identity, clip, message
 from commcheck._protocol import Answer, parse
 from commcheck._status.diagnosis import RankStatus, unpack_wait
-from commcheck._status.job.model import JobFinding, Lateness, RankRecord, RecordedCall
+from commcheck._status.job.model import JobFinding, RankRecord, RecordedCall
 from commcheck._status.job_id import Job, unpack_job
 
 VERSION = 1
@@ -68,11 +68,10 @@ def record_of(rank: int, status: RankStatus) -> RankRecord:
             _require(len(wait.needs) <= 1 << 20 and all(type(r) is int for r in wait.needs[:4096]))
         calls = [_typed(RecordedCall, each) for each in answer.pop("calls")]
         findings = [finding_from(each) for each in answer.pop("findings")]
-        lateness = Lateness(*answer["lateness"]) if answer.get("lateness") else None
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
         raise Unreadable("is damaged") from None
     status = status._replace(answer=cast(Answer, answer))
-    return RankRecord(rank, status, answer["time"], calls, findings, lateness)
+    return RankRecord(rank, status, answer["time"], calls, findings)
 
 
 def write_rank(path: Path, file: RankFile) -> None:

@@ -2,9 +2,6 @@
 
 import importlib.util
 import os
-import shutil
-import uuid
-from pathlib import Path
 
 from commcheck._cli.bench.findings import USAGE, Abort
 from commcheck._cli.bench.options import BenchOptions
@@ -30,16 +27,3 @@ def check_files(options: BenchOptions) -> Baseline | None:
     if options.html and importlib.util.find_spec("matplotlib") is None:
         raise Abort(USAGE, "--html needs matplotlib: install it, or commcheck's `html` extra")
     return read_baseline(options.baseline) if options.baseline else None
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Whenever the process dies, the file holds the old text or the new."""
-    target = path.resolve()
-    draft = target.with_name(f".commcheck-{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

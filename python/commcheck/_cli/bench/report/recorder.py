@@ -17,11 +17,12 @@ from commcheck._cli.bench.placement import Placement
 from commcheck._cli.bench.plan import BenchPlan, Case, variants
 from commcheck._cli.bench.report import gates
 from commcheck._cli.bench.report.baseline import Baseline
-from commcheck._cli.bench.report.files import check_files, replace_file
+from commcheck._cli.bench.report.files import check_files
 from commcheck._cli.bench.report.nccl_format import NcclTestsPrinter
 from commcheck._cli.bench.report.table import TablePrinter, verdict_lines
 from commcheck._cli.bench.report.terminal import Terminal
 from commcheck._cli.bench.results import BenchJob, BenchReport, CaseResult, Pairs
+from commcheck._cli.output_file import replace_file
 
 Figures = dict[str, list[RankSummary]]
 """For each variant of a case, every rank's summary."""
