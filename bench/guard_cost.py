@@ -51,7 +51,7 @@ def ddp_step(**options):
 
     layers = [layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), **options)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(512, 256)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(320, 256)
 
     def step():
         optimizer.zero_grad()
@@ -167,7 +167,7 @@ def main():
     parser.add_argument("--hosts", type=int, default=1, help="simulated, on this machine")
     parser.add_argument("--jobs", type=int, default=5, help="of each mode")
     parser.add_argument("--rounds", type=int, default=30, help="of each job")
-    parser.add_argument("--only", choices=["all_reduce", "DDP"])
+    parser.add_argument("--only", choices=["all_reduce", "DDP", *WORKLOADS])
     parser.add_argument("--default-only", action="store_true", help="skip the other modes")
     parser.add_argument("--memory", type=int, metavar="CALLS", help="measure memory instead")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
@@ -183,7 +183,8 @@ def main():
         show_memory(modes, options.memory, where)
     else:
         print("| Workload | Mode | Mean step | Ratio | Fastest step | Ratio |\n" + "|---" * 6 + "|")
-        for workload in (name for name in WORKLOADS if name.startswith(options.only or "")):
+        alike = [name for name in WORKLOADS if name.startswith(options.only or "")]
+        for workload in [options.only] if options.only in WORKLOADS else alike:
             # DETAIL crashes in DDP's constructor on Gloo.
             modes = [mode for mode in MODES if mode != "DETAIL" or "DDP" not in workload]
             modes = modes[:3] if options.default_only else modes
