@@ -24,7 +24,7 @@ from verdicts import attempt, one_verdict
 
 @on(*SETTINGS)
 def test_parts_of_any_length_arrive(rank, setting):
-    shorten_steps(20_000)
+    shorten_steps(80_000)
     everyone, root = range(setting.size), setting.size - 1
     for scale in (0, 1, 2500):
 
@@ -108,7 +108,7 @@ def test_a_flipped_bit_names_its_link(hosts, after):
 
 @on(PAIRS[0])
 def test_memory_beside_the_result_is_bounded(rank, setting):
-    shorten_steps(1 << 18)
+    shorten_steps(1 << 20)
     parts = [np.ones((1500, 1500), "f4").T] * 2
     safe_barrier()
     tracemalloc.start()

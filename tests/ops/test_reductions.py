@@ -53,7 +53,7 @@ def same(got, want):
 
 
 def shorten_steps(size=400_000):
-    steps._HOST_STEP = steps._GPU_STEP = size
+    steps._HOST_STEP = steps._NETWORK_STEP = steps._GPU_STEP = size
     steps._MESSAGE = 1
 
 
@@ -211,7 +211,13 @@ def test_bad_input_on_one_rank_is_refused_on_all(rank, setting):
 
 @pytest.mark.parametrize(
     ("size", "hosts", "count", "after"),
-    [(2, 1, 3, 0), (2, 2, 1 << 20, 0), (3, 1, 1 << 20, 0), (3, 2, 1 << 20, 2 << 20)],
+    [
+        (2, 1, 3, 0),
+        (2, 2, 1 << 20, 0),
+        (3, 1, 1 << 20, 0),
+        (3, 2, 1 << 20, 2 << 20),
+        (2, 2, 5 << 18, 3 << 20),
+    ],
 )
 def test_a_flipped_bit_names_its_link_and_leaves_the_input_for_a_retry(size, hosts, count, after):
     def body(rank):
@@ -230,6 +236,7 @@ def test_a_flipped_bit_names_its_link_and_leaves_the_input_for_a_retry(size, hos
 @pytest.mark.parametrize(("size", "hosts"), [(2, 2), (3, 1)])
 def test_an_error_says_when_the_input_is_lost(size, hosts):
     def body(rank):
+        shorten_steps(4 << 20)
         outcome = attempt(safe_all_reduce, np.ones(3 << 20, "f4"))
         assert not outcome.error.group_usable
         with pytest.raises(CommCheckError, match="no more checked calls"):
@@ -243,6 +250,7 @@ def test_an_error_says_when_the_input_is_lost(size, hosts):
 @pytest.mark.parametrize("count", [1 << 20, 3 << 20])
 def test_a_rank_dies_in_the_second_transfer(count):
     def body(rank):
+        shorten_steps(4 << 20)
         mine = np.ones(count, "f4")
         safe_barrier()
         if rank == 2:

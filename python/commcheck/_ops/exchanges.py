@@ -38,8 +38,6 @@ from commcheck._transport import (
 
 ArrayT = TypeVar("ArrayT")
 
-# These steps need spare memory only for strided or staged parts, so they can be longer.
-_LONGER_STEPS = 4
 _NOTHING = Block((), 0, 0)
 
 
@@ -203,7 +201,7 @@ def _exchange_rows(call: Call, arrays: list[Array]) -> tuple[list[int], int, lis
 
 
 def _limit(call: Call, like: Array) -> int:
-    return _LONGER_STEPS * step_bytes(call, like.gpu) // call.comm.size
+    return step_bytes(call, like.gpu) // call.comm.size
 
 
 def _nth(blocks: list[Block], step: int) -> Block:

@@ -28,6 +28,8 @@ from commcheck._transport import (
 
 # Up to this, over all ranks, one transfer of everything to everybody beats two smaller ones.
 _GATHERED_BYTES = 256 << 10
+# Between two ranks it moves no more bytes, and only loses once they leave the cache.
+_GATHERED_IN_PAIR = 8 << 20
 
 _OPS = {"sum": "SUM", "avg": "AVG", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 _LOST = "The input is lost, since part of it is overwritten, and the group is unusable."
@@ -170,9 +172,10 @@ class Reduction:
         return finish
 
     def _gathers(self, piece: Array) -> bool:
-        """Whether every rank gets every value. Between two ranks that moves no more bytes."""
+        """Whether every rank gets every value."""
         ranks = self.call.comm.size
-        return piece.gpu is None and (ranks <= 2 or ranks * piece.nbytes <= _GATHERED_BYTES)
+        most = _GATHERED_IN_PAIR if ranks <= 2 else _GATHERED_BYTES
+        return piece.gpu is None and ranks * piece.nbytes <= most
 
     def _reduce_block(
         self, piece: Array, block: Block, result: Callable[[], Buffer], overwrites: bool = False

@@ -7,15 +7,15 @@ from typing import Any, cast
 from commcheck._buffers import Array, Buffer, HostBuffer
 from commcheck._comm import Call
 
-# On a host a step stays in the cache. On a GPU it must outweigh its rounds.
-_HOST_STEP, _GPU_STEP = 4 << 20, 64 << 20
+# On one host a step stays in the cache. Elsewhere it must outweigh the waits at its ends.
+_HOST_STEP, _NETWORK_STEP, _GPU_STEP = 4 << 20, 16 << 20, 64 << 20
 # In a large group a step grows, up to a bound, so that messages do not become tiny.
 _MESSAGE, _LARGEST_STEP = 256 << 10, 128 << 20
 
 
 def step_bytes(call: Call, gpu: Any) -> int:
-    """The most that a rank sends in a step, to all ranks together."""
-    usual = _HOST_STEP if gpu is None else _GPU_STEP
+    """The most that a rank sends in a step, to all ranks together. It needs a round before it."""
+    usual = _GPU_STEP if gpu else _HOST_STEP if len(call.comm.hosts) == 1 else _NETWORK_STEP
     return max(usual, min(call.comm.size * _MESSAGE, _LARGEST_STEP))
 
 
