@@ -1,8 +1,8 @@
 """Checked reductions, scatter and all-to-all against Gloo's and mpi4py's, in the same run.
 
-    python bench/reductions.py [--ranks 2 4 8] [--only TEXT]
+    python bench/reductions.py [--ranks 2 4 8] [--only REGEX]
 
-The method is that of collectives.py. For "a host a rank", commcheck uses no shared memory.
+The method is that of collectives.py. `--only kernel` times the additions alone, without ranks.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def all_reduce(ranks: Ranks, name: str, size: int) -> None:
         mpi4py=lambda _: mpi.Allreduce(MPI.IN_PLACE, array),
     )
     ranks.compare(
-        f"all_reduce, {name}, a host a rank",
+        f"all_reduce, {name}, {ranks.two_hosts}",
         lambda _: safe_all_reduce(data, group=apart),
         gloo=lambda _: dist.all_reduce(data),
     )
@@ -103,7 +103,7 @@ def kernels() -> None:
         return crc32c.extend(b), np.add(a, b, out)
 
     alone, with_checksums = rate(lambda: np.add(a, b, out)), rate(separately)
-    print(f"{'kernel, NumPy, float32':<34}{alone}   with an operand's CRC{with_checksums}")
+    print(f"{'kernel, NumPy, float32':<42}{alone}   with an operand's CRC{with_checksums}")
     for variant in reduce.variants():
         reduce.use_variant(variant)
         for dtype in ("float32", "bfloat16", "float16"):
@@ -112,18 +112,19 @@ def kernels() -> None:
                 for checked in ((), (1,))
             )
             name = f"kernel, {variant}, {dtype}"
-            print(f"{name:<34}{alone}   with an operand's CRC{with_checksums}", flush=True)
+            print(f"{name:<42}{alone}   with an operand's CRC{with_checksums}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="*", default=[2, 4, 8], choices=[2, 4, 8, 16])
-    parser.add_argument("--only", default="", help="run the rows whose name holds this text")
+    parser.add_argument("--only", default="", help="run the rows whose name matches")
+    parser.add_argument("--batches", type=int, default=9, help="for each row and contender")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
     if not options.as_rank:
-        if options.only in "kernel":
+        if options.only in ("", "kernel"):
             kernels()
         mpiexec = Path(sys.executable).with_name("mpiexec")
         for size in options.ranks if options.only != "kernel" else ():
@@ -132,7 +133,7 @@ def main() -> None:
         return
     import torch.distributed as dist
 
-    ranks = Ranks(options.only)
+    ranks = Ranks(options.only, options.batches)
     ranks.say(f"{ranks.size} ranks, float32")
     for name, size in SIZES.items():
         all_reduce(ranks, name, size)
