@@ -245,17 +245,21 @@ void yielding() {
   }
 }
 
-// The policy follows the cheaper way as ranks move, and a preempted write hardly sways it.
+// The policy follows the cheaper way as ranks move. Neither a preempted write sways it, nor the
+// slow first pass over the ring after a change.
 void choosing_stores() {
   StorePolicy policy;
+  std::vector<bool> left_uncached(kRingPieces);
   for (double cached : {0.18, 0.04, 0.18, 0.06}) {
     int past_the_cache = 0;
-    for (int write = 1; write <= 10'000; ++write) {
-      const bool uncached = policy.next_write_is_uncached();
-      policy.note(uncached, write % 97 == 0 ? 100 : uncached ? 0.055 : cached);
+    for (int write = 0; write < 64'000; ++write) {
+      const bool uncached = policy.uncached();
+      const bool changed = left_uncached[write % kRingPieces] != uncached;
+      left_uncached[write % kRingPieces] = uncached;
+      policy.note(changed || write % 97 == 0 ? 100 : uncached ? 0.055 : cached);
       past_the_cache += uncached;
     }
-    CHECK(cached > 0.1 ? past_the_cache > 9'700 : past_the_cache < 300);
+    CHECK(cached > 0.1 ? past_the_cache > 58'000 : past_the_cache < 6'000);
   }
 }
 
