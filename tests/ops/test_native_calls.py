@@ -32,6 +32,7 @@ from commcheck import (
 )
 from commcheck._base import hooks
 from commcheck._comm import Call, communicator_of, own_call
+from commcheck._native import host
 from commcheck._ops import ordinary_calls
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
@@ -69,6 +70,15 @@ def test_plain_arguments_enter_no_call(rank):
     assert safe_gather_object(rank) == (None if rank else [0, 1])
     assert safe_barrier() is None
     assert communicator_of(None).calls == 26
+
+
+@pytest.mark.ranks(2)
+def test_a_call_of_several_rounds_is_logged_once(rank):
+    meet()
+    before = host.logged_calls()
+    safe_broadcast_object(bytes(10_000))
+    assert host.logged_calls() == before + 1
+    assert b"safe_broadcast_object\0\0test_native_calls.py:" in bytes(host.call_log())
 
 
 @pytest.mark.ranks(3)
