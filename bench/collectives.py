@@ -1,6 +1,6 @@
 """Checked collectives against torch's and mpi4py's, in the same processes and the same run.
 
-    python bench/collectives.py [--only REGEX] [--ranks N] [--plot FILE.svg]
+    python bench/collectives.py [--only REGEX] [--ranks N] [--bind] [--plot FILE.svg]
 
 The root alternates, so that a sender cannot run ahead. Contenders take turns in short batches, and
 each figure is the median batch on the slowest rank. "2 hosts" are two halves of the ranks that
@@ -281,6 +281,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows that this regex finds")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--bind", action="store_true", help="give each rank a core of its own")
     parser.add_argument("--batches", type=int, default=9)
     parser.add_argument("--plot", type=Path, help="of the sweep; needs matplotlib")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
@@ -289,7 +290,8 @@ def main() -> None:
     if not options.as_rank:
         mpiexec = Path(sys.executable).with_name("mpiexec")
         for size in [2] if options.only == "sweep" else options.ranks:
-            command = [mpiexec, "-n", str(size), sys.executable, *sys.argv, "--as-rank"]
+            binding = ["-bind-to", "hwthread"] * options.bind
+            command = [mpiexec, *binding, "-n", str(size), sys.executable, *sys.argv, "--as-rank"]
             subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
         return
     import torch.distributed as dist
