@@ -146,6 +146,7 @@ def test_ranks_that_run_ahead_give_one_warning(monkeypatch, capsys, tmp_path, fa
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_store_is_reported_once(monkeypatch, fate):
+    monkeypatch.setenv("COMMCHECK_LINKS", "0")
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):
@@ -168,6 +169,7 @@ def test_a_lost_store_is_reported_once(monkeypatch, fate):
 
 
 def test_without_the_store_an_ended_rank_may_have_finished(monkeypatch):
+    monkeypatch.setenv("COMMCHECK_LINKS", "0")
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "0.5")
 
     def run(rank):

@@ -103,7 +103,9 @@ def test_time_in_which_the_job_is_suspended_does_not_count(job):
     assert job.run(run, 3, warn_after=0.1, limit=2) == [2, 2, None]
 
 
-def test_a_frozen_store_holds_up_no_call_in_strict_mode(job):
+def test_a_frozen_store_holds_up_no_call_in_strict_mode(job, monkeypatch):
+    monkeypatch.setenv("COMMCHECK_LINKS", "0")
+
     def run(rank):
         total()
         job.meet("ready", range(2))

@@ -72,7 +72,11 @@ def test_a_caught_error_leaves_the_exit_status_alone(job, strict):
     assert "status" not in job.log
 
 
-def test_a_wrong_value_that_may_have_been_used_fails_the_rank_that_caught_the_error(job):
+def test_a_wrong_value_that_may_have_been_used_fails_the_rank_that_caught_the_error(
+    job, monkeypatch
+):
+    monkeypatch.setenv("COMMCHECK_LINKS", "0")
+
     def run(rank):
         pair = dist.new_group()
         job.meet("connected", range(2))
