@@ -55,7 +55,8 @@ def render(report: JobReport) -> str:
     tone = (
         "failed" if is_grave else "" if first or report.status != job_model.HEALTHY else "healthy"
     )
-    verdict = escape(f"{report.status.capitalize()}: {first.headline if first else 'no findings'}")
+    lead = first.severity if first and not is_grave else report.status
+    verdict = escape(f"{lead.capitalize()}: {first.headline if first else 'no findings'}")
     hosts = name_some(record.host for record in report.ranks if record.host) or "unknown hosts"
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.started))
     facts = job.program, f"{job.size:,} ranks on {hosts}", f"started {started}", f"job {job.id}"

@@ -62,10 +62,13 @@ class Detector:
 
     def _is_due(self) -> bool:
         new_steps = self._steps.number - self._looked_at_step
-        if new_steps < (4 if self._suspected_at_step else lateness.FEWEST_STEPS + 2):
-            return False
         now = clock.now()
         since = now - self._looked_at
+        fewest = 4 if self._suspected_at_step else lateness.FEWEST_STEPS + 2
+        if since >= timings.pace_interval:  # with long steps, a look costs nothing
+            fewest = 2
+        if new_steps < fewest or self._steps.number <= lateness.FEWEST_STEPS:
+            return False
         if since < self._shared.watcher.world_size * timings.pace_question_a_rank:
             return False
         if self._suspected_at_step or self._steps.number <= _PATIENCE:
@@ -102,6 +105,8 @@ class Detector:
                 peers = [paces[r] for r in compared[rank].peers if r not in suspects]
                 case.read_profiles(paces[rank], peers, evidence)
             needed = alarm if evidence.steady else 100 * alarm  # its cause must be known instead
+            if evidence.steady and evidence.is_gross:  # the sign test ignores how late it is
+                needed *= 20
             if evidence.chance <= needed and (case.place or closing) and case.holds(rank, evidence):
                 named[rank] = case.place
         if named:
@@ -165,6 +170,8 @@ class _Case:
         profiles = [peer["profile"][1] for peer in peers if peer["profile"][0]]
         is_long = steps * evidence.steps[-1].length >= timings.longest_profile / 2
         enough = _FEWEST_PROFILED if evidence.steady else 4 * _FEWEST_PROFILED
+        if evidence.steady and evidence.is_gross:
+            enough = 2
         if not (profiles and (steps >= enough or is_long)):
             return
         more = {p: own[p] - statistics.median(each.get(p, 0.0) for each in profiles) for p in own}

@@ -55,6 +55,10 @@ class Evidence(NamedTuple):
         return self.seconds / statistics.fmean(step.length for step in self.steps)
 
     @property
+    def is_gross(self) -> bool:
+        return statistics.median(step.excess - 3 * step.usual for step in self.steps) > 0.05
+
+    @property
     def may_be_slow_core(self) -> bool:
         """A core with a busy sibling, or that a hypervisor shares, is slower now and then."""
         computed = statistics.fmean(step.computed for step in self.steps)
