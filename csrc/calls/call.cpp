@@ -2,6 +2,7 @@
 
 #include "calls/arrays.h"
 #include "guard/signature.h"
+#include "host/call_log.h"
 #include "host/clock.h"
 
 namespace commcheck::calls {
@@ -199,6 +200,10 @@ void Call::post(Step step, std::string_view payload) {
 }
 
 void Call::post(py::handle signature, std::string_view payload) {
+  if (!signature_) {
+    const uint64_t number = PyLong_AsUnsignedLongLong(get(comm_, names().calls).ptr()) + 1;
+    host::log_call(number, {group_->sequence, PyUnicode_AsUTF8(name_.ptr()), "", view(site_)});
+  }
   signature_ = signature;
   rounds().post({view(signature), payload, view(site_)});
 }

@@ -112,6 +112,24 @@ def test_each_run_has_a_folder_if_the_variable_is_set(tmp_path, live, monkeypatc
     assert len(content["findings"]) == 1
 
 
+def test_a_killed_ranks_checked_calls_survive_without_the_guard(tmp_path, live, monkeypatch):
+    monkeypatch.setenv("COMMCHECK_DIR", str(tmp_path / "saved"))
+
+    def body(rank):
+        commcheck.safe_barrier()
+        wait_for(lambda: "rank-1.json" in files_in(tmp_path / "saved"))
+        for _ in range(100):
+            commcheck.safe_broadcast_str("text")
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        caught(commcheck.safe_barrier)
+
+    launch(body, 2, may_die=[1])
+    _, content = as_json("report")
+    assert root_cause(content) == ("missing_rank", [1])
+    assert [call["number"] for call in content["ranks"][1]["calls"]] == [*range(38, 102)]
+
+
 def test_under_torchrun_the_verdict_is_logged_once_and_is_the_root_cause(tmp_path, live):
     (tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist\n"
