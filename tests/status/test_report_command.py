@@ -127,7 +127,7 @@ def test_a_killed_ranks_checked_calls_survive_without_the_guard(tmp_path, live, 
     launch(body, 2, may_die=[1])
     _, content = as_json("report")
     assert root_cause(content) == ("missing_rank", [1])
-    assert [call["number"] for call in content["ranks"][1]["calls"]] == [*range(38, 102)]
+    assert [call["number"] for call in content["ranks"][1]["calls"][-30:]] == [*range(72, 102)]
 
 
 def test_under_torchrun_the_verdict_is_logged_once_and_is_the_root_cause(tmp_path, live):

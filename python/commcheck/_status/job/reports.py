@@ -180,10 +180,10 @@ class ReportWriter:
         return polling.look_for(watcher, others, question, {}, seconds, met=False)
 
     def _live_records(self) -> dict[int, RankRecord]:
-        if (stem := self._live.stem) is None:
+        if (folder := self._live.folder) is None:
             return {}
         watcher = self._watcher
-        found = (file for _, file in runtime.read_all(watcher.who, [stem.parent]))
+        found = (file for _, file in runtime.read_all(watcher.who, [folder]))
         records = (file.record for file in found if file.job.id == watcher.job.id)
         return {record.rank: record for record in records if record.rank != watcher.rank}
 

@@ -38,6 +38,7 @@ class LiveFiles:
 
     def __init__(self, rank: int) -> None:
         self.stem: Path | None = None
+        self.folder: Path | None = None  # it has the neighbours' files, also after `remove`
         self.has_call_log = False
         self._folders = folders()
         self._name = f"rank{rank}-{uuid.uuid4().hex[:16]}"
@@ -51,7 +52,7 @@ class LiveFiles:
                 if _is_private(folder):
                     log = folder / f"{self._name}.calls"
                     files.replace_privately(log, bytes(host.CALL_LOG_BYTES))
-                    self.stem = folder / self._name
+                    self.folder, self.stem = folder, folder / self._name
                     with log.open("r+b") as file:
                         self.has_call_log = with_calls and host.back_call_log(file.fileno())
                     return
