@@ -65,16 +65,14 @@ def outcome(name, mode, hosts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=1, help="simulated, on this machine")
-    hosts = parser.parse_args().hosts
+    parser.add_argument("--only", nargs="+", choices=FAULTS, metavar="FAULT")
+    options = parser.parse_args()
+    hosts = options.hosts
     print("| Fault |", " | ".join(MODES), "|\n" + "|---" * (1 + len(MODES)) + "|")
-    for name in FAULTS:
+    for name in options.only or FAULTS:
         cells = [outcome(name, mode, hosts) for mode in MODES.values()]
-        print(
-            f"| {name.replace('_', ' ').capitalize().replace('Nan', 'NaN')} |",
-            " | ".join(cells),
-            "|",
-            flush=True,
-        )
+        title = name.replace("_", " ").capitalize().replace("Nan", "NaN").replace("ddp", "DDP")
+        print(f"| {title} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

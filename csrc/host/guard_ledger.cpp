@@ -24,6 +24,11 @@ void merge_sums(CallHashes& sum, const CallHashes& other) {
                              : sum.label != 0;
 }
 
+// Whether both calls carry something that has a name, and the names differ.
+bool named_apart(uint64_t one, uint64_t other) {
+  return (one & other & kNamed) && (one ^ other) >> 32;
+}
+
 }  // namespace
 
 int merge(CallHashes& sum, const CallHashes& other) {
@@ -36,7 +41,11 @@ int merge(CallHashes& sum, const CallHashes& other) {
     merge_sums(sum, other);
     return 0;
   }
+  const bool apart = named_apart(sum.label, other.label);
+  const bool one_model = static_cast<uint32_t>(sum.label ^ other.label) == 0;
+  if (apart && (sum.label & other.label & kBinding) && one_model) return kDiffers;
   sum.balance += other.balance;
+  if (apart) return kCrossed;
   const bool after_alike = sum.previous && other.previous;
   return after_alike && (crossed(sum, other, 0) || crossed(sum, other, 32)) ? kCrossed : 0;
 }

@@ -23,6 +23,10 @@ struct CallHashes {
   uint64_t previous;       // the label of the call before, if that was alike
 };
 
+// In a named label, the upper hash is of what the call carries. In a binding one the lower is of
+// its model, and ranks with one model must carry the same. See _guard/model/label.py.
+constexpr uint64_t kNamed = uint64_t{1} << 63, kBinding = uint64_t{1} << 62;
+
 enum Finding : int { kDiffers = 1, kCrossed = 2, kHostComplete = 4 };
 
 // Adds `other` to `sum`, and returns the findings.

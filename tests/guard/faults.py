@@ -3,6 +3,7 @@
 The tests and bench/guard_faults.py run them. Each returns whether this rank's result is right.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -179,6 +180,119 @@ def crossed_calls(rank):
         dist.all_reduce(hits)
         dist.all_reduce(total)
     return bool(hits == SIZE)
+
+
+def replicas_agree(model):
+    dist.all_gather_object(weights := [None] * SIZE, [p.tolist() for p in model.parameters()])
+    return all(each == weights[0] for each in weights)
+
+
+def train_replica(rank, steps=6, rate=0.1, before_step=None, bypass=False, **options):
+    torch.manual_seed(0 if options.get("init_sync", True) else rank == 1)
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    model = nn.parallel.DistributedDataParallel(layers, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    for step in range(steps):
+        optimizer.zero_grad()
+        (layers if bypass else model)(torch.ones(4) * (rank == 1)).square().sum().backward()
+        if before_step:
+            before_step(step, layers)
+        optimizer.step()
+    return replicas_agree(layers)
+
+
+DRIFT = r"(?s)drifted apart: rank 1 differs from ranks 0, 2, first in "
+
+
+@fault(DRIFT + r"0.weight\n.*steps 0 and 1.*no forward pass through DDP", needs="warning")
+def bypassed_ddp(rank):
+    return train_replica(rank, bypass=True)
+
+
+@fault(DRIFT + r"0.weight\n.*before the first optimizer step", needs="warning")
+def unequal_initial_weights(rank):
+    return train_replica(rank, init_sync=False)
+
+
+@fault(DRIFT + r"0.weight\n.*between optimizer steps 0 and 1", needs="warning")
+def other_learning_rate(rank):
+    return train_replica(rank, rate=0.2 if rank == 1 else 0.1)
+
+
+@fault(DRIFT + r"1.bias\n.*between optimizer steps 3 and 6", needs="warning")
+def miscalculated_step(rank):
+    def miscalculate(step, layers):
+        if (step, rank) == (5, 1):
+            layers[1].bias.grad += 1e-3
+
+    return train_replica(rank, before_step=miscalculate)
+
+
+@fault(r"(?s)rank 1 has parameters or buffers in another order.*rank 1 +has far", lasting=True)
+def buffer_order(rank):
+    layer = nn.Linear(2, 2)
+    for name, value in [("near", 1.0), ("far", 1000.0)][:: -1 if rank == 1 else 1]:
+        layer.register_buffer(name, torch.full((2,), value))
+    nn.parallel.DistributedDataParallel(layer)
+    dist.barrier()
+    return bool(layer.near[0] == 1)
+
+
+@fault(r"'\w+' on rank 0 met '\w+' on rank 1", needs="warning")
+def metric_order(rank):
+    metrics = {"loss": torch.tensor(100.0), "accuracy": torch.tensor(1.0), "f1": torch.tensor(0.0)}
+    for name in ["accuracy", "f1", "loss"] if rank == 1 else metrics:
+        dist.all_reduce(metrics[name])
+    return bool(metrics["accuracy"] == SIZE)
+
+
+@fault(r"all_gather on rank 1 at faults.py:\d+: outputs 0 and 1 share memory", needs="warning")
+def outputs_that_share_memory(rank):
+    slots = [torch.zeros(1)] * SIZE if rank == 1 else list(torch.zeros(SIZE, 1))
+    dist.all_gather(slots, torch.tensor([float(rank)]))
+    return torch.cat(slots).tolist() == [0, 1, 2]
+
+
+@fault(r"all_reduce on rank 1 at faults.py:\d+: its tensor was changed", needs="warning")
+def tensor_changed_in_flight(rank):
+    values, token = torch.ones(4), torch.zeros(1)
+    if rank == 0:
+        dist.recv(token, 1)  # so that the call cannot end first
+    work = dist.all_reduce(values, async_op=True)
+    if rank == 1:
+        values /= SIZE
+        dist.send(token, 0)
+    work.wait()
+    if rank != 1:
+        values /= SIZE
+    return bool((values == 1).all())
+
+
+@fault(r"isend on rank 1 at faults.py:\d+: its handle was dropped", needs="warning")
+def dropped_send(rank):
+    values = torch.ones(1)
+    if rank == 1:
+        dist.isend(values, 0, tag=9)
+    dist.barrier()
+    if rank == 0:
+        dist.recv(values, 1, tag=9)
+    dist.barrier()
+    return True
+
+
+@fault(r"all_reduce at faults.py:\d+ is made by process \d+, a fork of rank 1", needs="warning")
+def call_in_forked_worker(rank):
+    if rank != 1:
+        return True
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(3)
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(torch.ones(1))
+        os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        raise RuntimeError("the worker has timed out")
+    return True
 
 
 @fault("rank 1 feeds NaN", needs="warning")

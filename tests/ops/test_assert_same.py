@@ -158,21 +158,6 @@ def test_the_message_shows_small_values_but_no_secret(rank):
         assert caught.value.ranks == (2,) and "hunter" not in str(caught.value)
 
 
-@pytest.mark.ranks(2, preload=["torch.distributed.fsdp", "torch.distributed.tensor"])
-def test_sharded_tensors_are_refused():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-
-    cpu = torch.device("cpu")
-    for model in [
-        fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,))),
-        FullyShardedDataParallel(nn.Linear(4, 4), device_id=cpu),
-        FullyShardedDataParallel(nn.Linear(4, 4), device_id=cpu, use_orig_params=True),
-    ]:
-        with pytest.raises(cc.RankError, match=r"cannot compare \S*(weight|flat_param): .*sharded"):
-            cc.assert_same(model)
-
-
 def test_equal_paths_and_moments_have_one_digest():
     noon = datetime.datetime(2020, 1, 1, 12, tzinfo=datetime.timezone.utc)
     elsewhere = noon.astimezone(datetime.timezone(datetime.timedelta(hours=9)))

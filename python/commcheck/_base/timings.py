@@ -73,6 +73,7 @@ class Timings:
     first_question: float = 0.4  # after which the ranks are asked about an open call
     longest_pause: float = 5.0  # between such questions
     digests: float = 5.0  # strict mode holds a finished call so long for the peers' digests
+    last_checksums: float = 0.05  # at exit, for those of replicas that a GPU has yet to take
     last_hashes: float = 0.5  # at exit, for other hosts' hashes
     deadlock_after: float = 1.0  # a call that has waited so long is not merely slow to return
     likely_deadlock_after: float = 5.0  # for a cycle that another thread could open

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from commcheck._base import Timeout
 from commcheck._comm import Call, KeepaliveCall
 from commcheck._ops.pickling.collectives import broadcast_object
-from commcheck._ops.values import Digester, first_difference
+from commcheck._ops.values import Digester, compare_shards, first_difference
 from commcheck._protocol import EVERYBODY, odd_ones_out
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ def assert_same(
     """Raises MismatchError on every rank unless all have an equal `value`.
 
     Only digests travel, and small values that differ. What cannot be compared raises RankError.
+    The parts of DTensors and FSDP models are compared between the ranks that hold the same part.
     """
     with Call("assert_same", group, timeout, tag) as call:
         digester = Digester(strict=True)
@@ -30,6 +31,8 @@ def assert_same(
             notes = call.step("items", _note(digester.digest(value), 16), EVERYBODY)
         if odd := odd_ones_out(dict(zip(call.comm.ranks, notes, strict=True))):
             call.fail(first_difference(call, digester, value, odd))
+        if digester.layouts and (error := compare_shards(call, digester, value)):
+            call.fail(error)
 
 
 def run_once(

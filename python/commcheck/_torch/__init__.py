@@ -1,6 +1,6 @@
 """Every private torch API, and every difference between torch releases."""
 
-from commcheck._torch import cuda, objects
+from commcheck._torch import cuda, objects, sharding
 from commcheck._torch.distributed import (
     backend,
     backend_names,
@@ -18,7 +18,7 @@ from commcheck._torch.distributed import (
     uses_nccl,
     wraps_other_tensors,
 )
-from commcheck._torch.dynamo import untraced
+from commcheck._torch.dynamo import unseen_by_compiler, untraced
 from commcheck._torch.plain_calls import (
     before_loader_workers,
     fetches_batch,
@@ -44,9 +44,11 @@ __all__ = [
     "objects",
     "plain_call_in",
     "plain_launches",
+    "sharding",
     "store_of",
     "tcp_address",
     "timeout_of",
+    "unseen_by_compiler",
     "untraced",
     "uses_nccl",
     "waits_for_loader",

@@ -24,6 +24,12 @@ def untraced(function: F) -> F:
     return function
 
 
+def unseen_by_compiler(function: F) -> F:
+    """Like `untraced`, but no graph break: in a graph it must return if `is_compiling()`."""
+    del vars(untraced(function))["_torchdynamo_disable"]
+    return function
+
+
 def _mark() -> None:
     frames = sys.modules["torch._C"]._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

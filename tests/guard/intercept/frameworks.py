@@ -10,7 +10,7 @@ def batches():
     return DataLoader(torch.randn(24, 4, generator=torch.Generator().manual_seed(1)), batch_size=4)
 
 
-def lightning(rank, size, directory):
+def lightning(rank, size, directory, names=("loss",)):
     import lightning
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
@@ -21,7 +21,8 @@ def lightning(rank, size, directory):
 
         def training_step(self, batch):
             loss = self.model(batch).square().mean()
-            self.log("loss", loss, sync_dist=True)
+            for name in names:
+                self.log(name, loss, sync_dist=True)
             return loss
 
         def configure_optimizers(self):

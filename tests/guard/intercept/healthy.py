@@ -85,7 +85,6 @@ def layouts_that_work(rank, size):
     scalar = torch.tensor(5.0) if rank == 0 else torch.zeros(1)
     dist.broadcast(scalar, 0)
     dist.all_reduce(row := torch.randn(3, 4)[1:2])
-    dist.all_gather([torch.zeros(2)] * size, torch.randn(2))
     dist.all_reduce(sparse := torch.eye(size)[: rank + 1].sum(0).to_sparse())
     return [image, columns, scalar, row, sparse.to_dense()]
 

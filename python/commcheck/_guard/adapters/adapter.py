@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeAlias
 
-from commcheck._base import log, name_exception
+from commcheck._base import name_exception
 from commcheck._guard.model.label import Label
 from commcheck._guard.model.sites import is_users
+from commcheck._status import findings
 
 Variables: TypeAlias = Mapping[str, Any]
 # Gets a frame's variables and the call's first tensor.
@@ -51,12 +52,15 @@ class Adapter:
             if is_users[trace.tb_frame.f_code.co_filename]:
                 raise error
             trace = trace.tb_next
+        if self.off:
+            return
         self.off = True
         release = getattr(sys.modules.get(self.package), "__version__", "")
-        log.warn(
-            f"commcheck guard: does not understand {self.framework} in {self.package} {release}, "
-            f"and checks its calls like any others ({name_exception(error)})"
+        text = (
+            f"the guard does not understand {self.framework} in {self.package} {release}, and "
+            f"checks its calls like any others ({name_exception(error)})"
         )
+        findings.warn("unchecked", text, topic=self.framework)
 
 
 def _code_of(module: str, path: str) -> Any:
@@ -75,6 +79,15 @@ def read_frame(frame: FrameType, reader: Callable[[Variables, Any], Any], tensor
         is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
         if is_copy and frame.f_trace is None:
             variables.clear()
+
+
+def own_dict(value: object) -> dict[str, Any]:
+    """Without running any code of its class."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
 
 
 def is_readable(frame: FrameType) -> bool:

@@ -25,8 +25,6 @@ from commcheck._guard.model.label import (
 from commcheck._torch import untraced, wraps_other_tensors
 
 _MARK = "_commcheck_bucket"
-# Hooks that give every rank the same gradients without reducing the bucket itself.
-_EXACT_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mixed_precision_hooks")
 
 
 class WrappedModel:
@@ -42,7 +40,9 @@ class WrappedModel:
         self.whole = scope_of(everything.values())
         self.is_sparse = is_sparse
         self.buckets = 0  # that are marked
-        self.reduced: set[Label] = set()  # buckets, until somebody empties it
+        self.reduced: set[Label] = set()  # the buckets of the latest backward pass
+        self.last_was_whole = False
+        self._reductions = 0
         self.forwarded = False  # through the wrapper, until somebody resets it
 
     def mark_buckets(self, reducer: Any) -> None:
@@ -57,15 +57,24 @@ class WrappedModel:
             label = of_parts(end_to_end(sizes), self.scope, whole=self.whole)
             setattr(bucket.buffer(), _MARK, _Mark(self, label))
 
-    def has_joined(self) -> bool:
-        """Under `join`, ranks take different numbers of steps."""
-        return (ddp := self.ddp()) is not None and bool(ddp._join_config.enable)
+    def count_reductions(self) -> int:
+        """The backward passes in which gradients were reduced. Call it between two passes."""
+        if self.reduced:
+            self._reductions += 1
+            self.last_was_whole = len(self.reduced) >= self.buckets
+            self.reduced.clear()
+        return self._reductions
+
+    def may_differ(self) -> bool:
+        """Under `join` the ranks take different steps, and in local SGD their own."""
+        joins = (ddp := self.ddp()) is not None and ddp._join_config.enable
+        return joins or any("localSGD" in each for each in self.hooks())
 
     def hooks(self) -> set[str]:
         """The modules of the hooks that may leave ranks with different gradients."""
         hooks = ddp._comm_hooks if (ddp := self.ddp()) is not None else ()
         modules = {str(getattr(hook, "__module__", "")) for hook, _ in hooks}
-        return {each for each in modules if not each.endswith(_EXACT_HOOKS)}
+        return {each for each in modules if not each.endswith(".default_hooks")}
 
 
 class _Mark:
@@ -116,6 +125,7 @@ def follow(on_model: Callable[[Any, WrappedModel], None]) -> None:
         rebuilt = rebuild(self)
         if model := models.get(self):
             model.forwarded = True
+            model.count_reductions()
             if rebuilt:
                 ADAPTER.attempt(model.mark_buckets, self)
         return rebuilt

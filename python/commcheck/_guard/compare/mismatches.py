@@ -1,6 +1,7 @@
 """From the ranks' records of one call to a verdict. Pure. A rank may lack a record."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -16,7 +17,6 @@ from commcheck._base import (
 from commcheck._guard.data import verdict
 from commcheck._guard.model.descriptions import EVERYBODY
 from commcheck._guard.model.journal import Kind
-from commcheck._native import guard as native
 from commcheck._protocol import (
     DAMAGE,
     FAILURE,
@@ -48,28 +48,9 @@ def judge(kind: Kind, where: str, records: Records) -> Verdict | None:
         _flaws(where, records)
         or _arguments(where, records)
         or _amounts(where, records)
+        or (_parameters(where, records) if kind is Kind.COLLECTIVES else None)
         or (_refusals(where, records) if kind is Kind.COLLECTIVES else None)
     )
-
-
-def crossing(where: str, before: Records, after: Records) -> str:
-    """A warning, if some ranks have made two like calls in the opposite order."""
-    ranks = sorted(before.keys() & after.keys())
-    marks = {rank: tuple(after[rank]["hashes"]) for rank in ranks}
-    kinds = list({hashes[4:]: hashes for hashes in marks.values()}.values())
-    crossed = {
-        one[4:] for one in kinds for other in kinds if native.merge(one, other)[0] & native.CROSSED
-    }
-    involved = {rank: hashes[4:] for rank, hashes in marks.items() if hashes[4:] in crossed}
-    if not involved:
-        return ""
-    record = after[ranks[0]]
-    cause = (
-        f"{name_ranks(odd_ones_out(involved))} may have swapped it with the call before: "
-        "the same two lines ran in crossed order"
-    )
-    sides = table_of({r: f"{before[r]['site']}, then {after[r]['site']}" for r in involved})
-    return write_mismatch(_title(record, where), cause, sides, involved)
 
 
 def show(record: dict[str, Any]) -> str:
@@ -89,7 +70,7 @@ def _show(value: object) -> str:
     )
 
 
-def _title(record: dict[str, Any], where: str) -> str:
+def title_of(record: dict[str, Any], where: str) -> str:
     return f"{record['fields']['call']} (call {record['number']}{where})"
 
 
@@ -119,7 +100,7 @@ def _flaws(where: str, records: Records) -> Verdict | None:
     lines = table_of({rank: f"has {text}" for rank, text in flawed.items()}, 4)
     cause = f"the backend would misread the layout on {name_ranks(flawed)}"
     lines = [*_calls(records), *lines, "  Pass .contiguous() tensors."]
-    return _verdict(MISMATCH, flawed, message(f"{_title(records[first], where)}: {cause}", lines))
+    return _verdict(MISMATCH, flawed, message(f"{title_of(records[first], where)}: {cause}", lines))
 
 
 def _arguments(where: str, records: Records) -> Verdict | None:
@@ -143,7 +124,7 @@ def _arguments(where: str, records: Records) -> Verdict | None:
     else:
         differing = ["operation"] if "call" in differing else differing
         cause = disagree_on(odd, differing or ["number of tensors"])
-    text = write_mismatch(_title(usual, where), cause, _calls(records), facts)
+    text = write_mismatch(title_of(usual, where), cause, _calls(records), facts)
     return _verdict(MISMATCH, odd, text)
 
 
@@ -172,11 +153,38 @@ def _amounts(where: str, records: Records) -> Verdict | None:
         f"  rank {sender} sends {sent or 'nothing'} to rank {to}, which expects {got or 'nothing'}"
         for (sender, to), (sent, got) in list(links.items())[:4]
     ]
-    title = _title(records[min(odd)], where)
+    title = title_of(records[min(odd)], where)
     what = "split sizes or their dtype" if title.startswith("all_to_all") else "layout"
     facts = dict(enumerate(involved.elements()))
     text = write_mismatch(title, disagree_on(odd, [what]), lines + _calls(records), facts)
     return _verdict(MISMATCH, odd, text)
+
+
+def _parameters(where: str, records: Records) -> Verdict | None:
+    """Ranks that have wrapped the same parameters and buffers must send the same ones."""
+    labels = {rank: each["label"] for rank, each in records.items() if each["label"]}
+    for scope in {label["scope"] for label in labels.values()} - {0}:
+        own = {rank: label for rank, label in labels.items() if label["scope"] == scope}
+        facts = {rank: label["hash"] for rank, label in own.items()}
+        if odd := _odd_ones(records, facts):
+            reordered = len({frozenset(label["names"]) for label in own.values()}) == 1
+            how = "parameters or buffers in another order" if reordered else "other parameters"
+            verb = "has" if len(odd) == 1 else "have"
+            cause = f"{name_ranks(odd)} {verb} {how}"
+            advice = "  Every rank must register and use them in one order. A set has none."
+            lines = [*first_names_apart(own), *_calls(records)]
+            title = title_of(records[odd[0]], where)
+            return _verdict(MISMATCH, odd, write_mismatch(title, cause, lines, facts, [advice]))
+    return None
+
+
+def first_names_apart(labels: Mapping[int, dict[str, Any]]) -> list[str]:
+    """A table of what each rank's call holds at the first position where they differ."""
+    rows = itertools.zip_longest(*(each["names"] for each in labels.values()), fillvalue="nothing")
+    first = next((row for row in rows if len(set(row)) > 1), None)
+    known = first and all(each["names"] for each in labels.values())
+    names = first if first and known else [each["text"] for each in labels.values()]
+    return table_of({rank: f"has {name}" for rank, name in zip(labels, names, strict=True)}, 4)
 
 
 def _refusals(where: str, records: Records) -> Verdict | None:
@@ -186,7 +194,7 @@ def _refusals(where: str, records: Records) -> Verdict | None:
     }
     if not refused or not any(each["launched"] for each in records.values()):
         return None
-    headline = f"{_title(records[min(refused)], where)} failed on {name_ranks(refused)}"
+    headline = f"{title_of(records[min(refused)], where)} failed on {name_ranks(refused)}"
     return _verdict(FAILURE, refused, message(headline, table_of(refused, 4) + _calls(records)))
 
 
@@ -200,14 +208,14 @@ def _groups(records: Records) -> Verdict | None:
         return None
     odd = odd_ones_out(lists)
     verb = "creates" if len(odd) == 1 else "create"
-    title = _title(records[odd[0]], "")
+    title = title_of(records[odd[0]], "")
     cause = f"{name_ranks(odd)} {verb} other groups, or groups in a different order"
     advice = "  Every rank must call new_group for every group, in the same order."
     return _verdict(MISMATCH, odd, write_mismatch(title, cause, _calls(records), lists, [advice]))
 
 
 def _payloads(where: str, records: Records) -> Verdict | None:
-    title = _title(records[min(records)], where)
+    title = title_of(records[min(records)], where)
     sites = table_of({rank: f"at {record['site']}" for rank, record in records.items()}, 4)
     if links := _broken_links(records):
         senders, receivers = zip(*links, strict=True)

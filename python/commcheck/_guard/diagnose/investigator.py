@@ -13,6 +13,7 @@ from typing import Any
 
 from commcheck._base import DEAD, Deadline, message, ranks_by_value, timings
 from commcheck._guard.compare import mismatches
+from commcheck._guard.compare.crossings import find_crossing
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot, with_history
 from commcheck._guard.diagnose.coverage import Coverage
@@ -131,14 +132,16 @@ class Investigator:
         self._adopt(GroupFault(verdict, *waits[self._watcher.rank].call[1:], False))
 
     def warn_of_crossing(self, entry: Entry) -> None:
+        if len(entry.ranks) > 8 and not self._shared.take_turn(f"{entry.key}/crossing", 0)[0]:
+            return
         for _ in Deadline(timings.stragglers / 2).attempts(0.02):
             if not (snapshot := self.take_snapshot(entry)).missing:
                 break
         before, after = (snapshot.records.get(entry.number - back, {}) for back in (1, 0))
-        if not self._is_judged(entry) and (
-            text := mismatches.crossing(entry.sequence.where, before, after)
-        ):
-            findings.warn("crossed_calls", text, wait=True)
+        used = {rank: set(each["labels"]) for rank, each in snapshot.accounts.items()}
+        found = find_crossing(entry.sequence.where, before, after, used)
+        if found and not self._is_judged(entry):
+            findings.warn("crossed_calls", *found, wait=True)
 
     def take_snapshot(self, entry: Entry, patience: float | None = None) -> CallSnapshot:
         call = entry.sequence.name, entry.number

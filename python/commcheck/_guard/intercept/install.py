@@ -18,12 +18,14 @@ from commcheck._guard.adapters import ddp
 from commcheck._guard.diagnose import start_up
 from commcheck._guard.intercept import data_mode
 from commcheck._guard.intercept.call_plan import plan
-from commcheck._guard.intercept.labelling import label
+from commcheck._guard.intercept.labelling import label, label_creation
 from commcheck._guard.intercept.messages import pass_message
 from commcheck._guard.intercept.rank_guard import RankGuard
+from commcheck._guard.misuse import ForkedCalls, check_overlaps
 from commcheck._guard.model.groups import SIMULATED_BACKENDS
 from commcheck._guard.model.modes import modes
-from commcheck._guard.model.sites import is_users, locate
+from commcheck._guard.model.sites import Site, is_users, locate
+from commcheck._guard.replicas import follow_optimizers
 from commcheck._torch.interception import (
     CallPlan,
     Dispatched,
@@ -44,6 +46,7 @@ T = TypeVar("T")
 _guard: RankGuard | None = None
 _retired: RankGuard | None = None  # still speaks for this rank in the watcher's last answer
 _inherited: list[object] = []  # after a fork; freeing it would close what the parent uses
+_forked: ForkedCalls | None = None  # in the child of a guarded rank
 _all_threads = threading.enumerate
 _epochs = itertools.count()
 _lock = threading.RLock()
@@ -79,7 +82,10 @@ def _intercept() -> None:
     dispatch.intercept_new_groups(_on_new_group)
     dispatch.intercept_start_up(start_up.meeting, start_up.connecting)
     dispatch.follow_coalescing()
-    ddp.ADAPTER.attempt(ddp.follow, lambda wrapper, model: None)
+    ddp.ADAPTER.attempt(ddp.follow, _on_model)
+    follow_optimizers(
+        lambda: None if (guard := _guard) is None or guard.coverage.off else guard.replicas
+    )
     dispatch.after_default_group_changes(_follow_default_group)
     hooks.before_call.append(_on_checked_call)
     hooks.while_waiting.append(_interrupt_checked_call)
@@ -144,38 +150,77 @@ def _close() -> None:
 
 
 def _after_fork() -> None:
-    global _guard, _retired, _lock
+    global _guard, _retired, _lock, _forked
+    if _forked := (_guard.forks if _guard else _forked):
+        _forked.after_fork()
     _inherited.append((_guard, _retired))
     _guard, _retired, _lock = None, None, threading.RLock()
     forget_routes()
 
 
 def _plan(call: Dispatched) -> CallPlan | None:
+    if _forked:
+        _forked.check(call, locate(2))
     if (guard := _active()) is None:
         return None
     try:
         site, labeller = label(guard, call, locate(2))
-        planned = plan(guard, call, site)
-        return planned and planned._replace(labeller=labeller, label=site.carries)
+        if (planned := plan(guard, call, site)) is None:
+            return None
+        watch = _inspect(guard, call, site)
+        return planned._replace(labeller=labeller, label=site.carries, watch=watch)
     except Exception as error:
         if not guard.coverage.contain(error):
             raise
         return None
 
 
+def _inspect(
+    guard: RankGuard, call: Dispatched, site: Site
+) -> Callable[[Dispatched, Work], None] | None:
+    """Looks at what concerns this rank alone. Returns what is to follow each launch."""
+    check_overlaps(call, site, guard.rank)
+    guard.replicas.note_call(call, site.carries)
+    if not guard.unfinished.concerns(call, site):
+        return None
+    return guard.contained(guard.unfinished.add, site, call.reduction)
+
+
+def _on_model(wrapper: Any, model: ddp.WrappedModel) -> None:
+    if guard := _active():
+        guard.replicas.add_model(wrapper, model)
+
+
 def _on_message(call: Dispatched, launch: Launch) -> None:
+    if _forked:
+        _forked.check(call, locate(2))
     if (guard := _active()) is None:
         launch()
     else:
         site = locate(2)
-        _contained(guard, launch, lambda once: pass_message(guard, call, once, site))
+        _contained(guard, launch, lambda once: _pass_message(guard, call, once, site))
+
+
+def _pass_message(guard: RankGuard, call: Dispatched, launch: Launch, site: Site) -> None:
+    site, works = label(guard, call, site)[0], []
+
+    def launch_and_keep() -> Work | None:
+        works.append(launch())
+        return works[0]
+
+    pass_message(guard, call, launch_and_keep, site)
+    if (watch := _inspect(guard, call, site)) and works and works[0] is not None:
+        watch(call, works[0])
+    works.clear()
 
 
 def _on_new_group(new: dispatch.NewGroup, create: Callable[[], Any]) -> Any:
     if (guard := _active()) is None:
         return create()
     site = locate(2)
-    return _contained(guard, create, lambda once: guard.create_group(new, once, site))
+    return _contained(
+        guard, create, lambda once: guard.create_group(new, once, label_creation(site))
+    )
 
 
 def _contained(
@@ -211,6 +256,7 @@ def _on_bypass(group: ProcessGroup, device: str) -> None:
 
 
 def _wait(work: Work, *limit: Any, **named: Any) -> bool:
+    _before_wait(work)
     if id(work) in data_mode.unread.by_work:
         return data_mode.wait(work, lambda: _wait_for(work, limit, named))
     return _wait_for(work, limit, named)
@@ -235,6 +281,11 @@ def _waiting(work: Work | None = None) -> contextlib.AbstractContextManager[None
     return guard.timing.waiting(work) if (guard := _guard) else contextlib.nullcontext()
 
 
+def _before_wait(work: Work | None) -> None:
+    if (guard := _guard) and guard.unfinished.calls:
+        guard.contained(guard.unfinished.before_wait)(work)
+
+
 def _explain_wait(error: RuntimeError) -> None:
     if guard := _active():
         guard.contained(guard.explain_wait)(error)
@@ -242,6 +293,7 @@ def _explain_wait(error: RuntimeError) -> None:
 
 def _is_completed(work: Work) -> bool:
     if plain_is_completed(work):
+        _before_wait(work)
         return True
     if (guard := _guard) and (followed := guard.works.followed.get(id(work))):
         guard.works.waits.note_poll(followed.entry)
@@ -251,6 +303,7 @@ def _is_completed(work: Work) -> bool:
 def _get_future(work: Work) -> Any:
     if (guard := _guard) is None:
         return plain_get_future(work)
+    _before_wait(work)
     guard.works.waits.has_callbacks = True
     guard.contained(guard.timing.time_end_of_backward)()
     followed = guard.works.followed.get(id(work))
@@ -275,6 +328,7 @@ def _daemon_threads() -> list[int]:
 
 def _on_checked_call(name: str, group: object) -> None:
     if guard := _active():
+        _before_wait(None)
         guard.contained(guard.note_checked_call)(name, group, locate(1))
 
 

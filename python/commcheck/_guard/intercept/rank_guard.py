@@ -21,11 +21,13 @@ from commcheck._guard.diagnose.investigator import Investigator
 from commcheck._guard.diagnose.monitor import Monitor, Suspicions
 from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.diagnose.works import Works, is_cut_off
+from commcheck._guard.misuse import ForkedCalls, UnfinishedCalls
 from commcheck._guard.model import descriptions
 from commcheck._guard.model.descriptions import Description
 from commcheck._guard.model.groups import SIMULATED_BACKENDS, Group
 from commcheck._guard.model.journal import CallSequence, Journal, Kind
 from commcheck._guard.model.sites import Site
+from commcheck._guard.replicas import ReplicaWatch
 from commcheck._guard.stragglers.timing import StepTiming
 from commcheck._native import host
 from commcheck._native.guard import Entry, Followed, State
@@ -41,6 +43,7 @@ class RankGuard:
     def __init__(self, watcher: Watcher, epoch: int, started_late: bool) -> None:
         self.rank = watcher.rank
         self.groups: dict[int, Group] = {}  # by the id of the process group
+        self.made_at: dict[str, str] = {}  # the line of each subgroup, by its name
         self.journal = Journal()
         self.faults = FaultDelivery(watcher.rank)
         self.works = Works(self.journal, watcher.rank)
@@ -63,6 +66,11 @@ class RankGuard:
             suspicions,
             self.timing,
         )
+        self.replicas = ReplicaWatch(shared)
+        self.unfinished = UnfinishedCalls(
+            self.rank, self.journal, self.works.followed, self.exchange.agreed
+        )
+        self.forks = ForkedCalls(self.rank)
         self._unlaunched: tuple[Entry, Launch] | None = None  # what the main thread is holding
         self._size = watcher.world_size
 
@@ -75,10 +83,19 @@ class RankGuard:
             self.monitor.census.tick()
 
     def close(self) -> None:
+        self.contained(self._last_checks)()
         self.contained(self.monitor.close)()
         self.contained(self.works.close)()
         self.exchange.close()
         self.groups.clear()
+
+    def _last_checks(self) -> None:
+        if not self.coverage.off:
+            self.unfinished.before_wait()
+            self.forks.collect()
+            if not self.faults.lasting:  # The ranks have stopped anywhere, and a GPU may be stuck.
+                self.replicas.close()
+        self.unfinished.calls.clear()
 
     def contained(self, step: Callable[..., None], *first: Any) -> Callable[..., None]:
         """`step`, but a failure of the guard's own makes it stand down instead of raising."""
@@ -91,6 +108,7 @@ class RankGuard:
                 collectives, _ = group.sequence_for("cpu")
                 if not collectives.fault:
                     collectives.unchecked = "a checked call on it has failed"
+        self.forks.collect()
         self.investigator.answer(question, answer)
         self.timing.answer(question, answer)
 
@@ -219,6 +237,8 @@ class RankGuard:
             self.explain(entry, error)
             raise
         entry.state = State.DONE
+        if has_peers:
+            self.made_at[new.name] = site.place.partition(" ")[0]
         return created
 
     def note_checked_call(self, name: str, process_group: Any, site: Site) -> None:

@@ -34,9 +34,9 @@ def find_labeller(tensor: Any, in_backward: bool = False) -> Labeller | None:
         for adapter in ADAPTERS:
             if reader := adapter.reader_for(frame):
                 return functools.partial(adapter.attempt, _read, frame.f_code, reader)
-    for frame in frames[:4]:
+    for frame in frames[:6]:
         if found := _OBJECT_CALL.fullmatch(frame.f_code.co_name):
-            label = named(OBJECT, found[1])
+            label = named(OBJECT, found[1].replace("recv", "send"))
             return lambda tensor: label
     for frame in filter(is_readable, frames):
         if "bucket" in frame.f_code.co_varnames and read_frame(frame, ddp.of_hook, tensor):
@@ -45,6 +45,12 @@ def find_labeller(tensor: Any, in_backward: bool = False) -> Labeller | None:
         if _package(frame) != "torch" and (reader := keys.reader_for(frame, tensor)):
             return functools.partial(_read_key, frame.f_code, reader)
     return None
+
+
+def key_of_group() -> Label | None:
+    """For a group that this thread is making in a loop over names."""
+    frames = [each for each in _frames() if _package(each) != "torch"]
+    return next(filter(None, map(keys.of_loop, frames)), None)
 
 
 def _read_key(code: CodeType, reader: LabelReader, tensor: Any) -> Label | None:

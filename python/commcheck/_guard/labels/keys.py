@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from commcheck._guard.adapters.adapter import LabelReader, Variables, is_readable, read_frame
+from commcheck._guard.adapters.adapter import (
+    LabelReader,
+    Variables,
+    is_readable,
+    own_dict,
+    read_frame,
+)
 from commcheck._guard.model.label import KEY, Label, named
 
 # Any other string may be the program's data, which is never shown.
@@ -29,6 +35,12 @@ def reader_for(frame: FrameType, tensor: Any) -> LabelReader | None:
     return reader
 
 
+def of_loop(frame: FrameType) -> Label | None:
+    looped = _loop_variables(frame.f_code, frame.f_lasti) if is_readable(frame) else ()
+    labels = (read_frame(frame, functools.partial(_of_variable, name), None) for name in looped)
+    return next(filter(None, labels), None)
+
+
 def _search(looped: tuple[str, ...], variables: Variables, tensor: Any) -> LabelReader | None:
     tables = list(_tables(variables))
     for name in looped:  # This also finds a copy, as in `all_reduce(torch.tensor(sums[name]))`.
@@ -44,7 +56,7 @@ def _search(looped: tuple[str, ...], variables: Variables, tensor: Any) -> Label
 
 def _tables(variables: Variables) -> Iterator[tuple[tuple[str, ...], dict[Any, Any]]]:
     """The dicts among the variables and the attributes of `self`. No code of theirs is run."""
-    own = _attributes(variables.get("self"))
+    own = own_dict(variables.get("self"))
     yield ("self", "__dict__"), own
     for path, values in (((), variables), (("self",), own)):
         for name, value in list(itertools.islice(values.items(), _MOST_VARIABLES)):
@@ -52,20 +64,12 @@ def _tables(variables: Variables) -> Iterator[tuple[tuple[str, ...], dict[Any, A
                 yield (*path, name), value
 
 
-def _attributes(value: object) -> dict[str, Any]:
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes if type(attributes) is dict else {}
-
-
 def _of_variable(name: str, variables: Variables, tensor: Any) -> Label | None:
     return _label(variables.get(name))
 
 
 def _of_table(path: tuple[str, ...], variables: Variables, tensor: Any) -> Label | None:
-    table = (_attributes(variables.get("self")) if len(path) > 1 else variables).get(path[-1])
+    table = (own_dict(variables.get("self")) if len(path) > 1 else variables).get(path[-1])
     return _label(_key_of(table, tensor)) if issubclass(type(table), dict) else None
 
 

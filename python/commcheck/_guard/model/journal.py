@@ -22,6 +22,7 @@ _HISTORY = 8192
 _SHOWN = 3
 _COMPARED = 8
 _KEPT_AT_EXIT = 32
+_MOST_LABELS = 1024
 
 
 class Kind(enum.Enum):
@@ -56,6 +57,7 @@ class CallSequence(native.Numbering):
         self.loose_peers: set[int] = set()  # they may not record a message, so none is held
         self.withdrawn = 0, 0  # the number and required hash of the last call that was refused
         self.bypassed = 0  # calls made on the backend object, which the guard cannot compare
+        self.labels: set[int] = set()  # that its calls have had; see label_key
 
     def timeout(self) -> float | None:
         """The backend's, in seconds; None if it may have none."""
@@ -68,9 +70,18 @@ class CallSequence(native.Numbering):
         label = site.label if self.kind in _CROSSABLE else 0
         if description.sums:  # see csrc/host/guard_ledger.h
             label = description.sums.residual
+        if site.carries and self.kind in (*_CROSSABLE, Kind.MESSAGES):
+            label = site.carries.word(label >> 32)
+            if len(self.labels) < _MOST_LABELS:
+                self.labels.add(label_key(description.required_hash, site.carries.hash))
         parts = self.name, description.fields["call"], self.where, site.text
         logged = "\0".join(parts).encode(errors="replace") if self.calls is self else b""
         return native.CallKind(self, self.ranks, description, site, *hashes, label, logged)
+
+
+def label_key(required_hash: int, label_hash: int) -> int:
+    """Only calls with equal arguments can be taken for each other."""
+    return (required_hash ^ label_hash) % 2**32
 
 
 def title(entry: Entry) -> str:
@@ -86,7 +97,7 @@ def _locate(entry: Entry) -> str:
     return f"{title(entry)} at {entry.site.text}"
 
 
-def record(entry: Entry) -> dict[str, Any]:
+def record(entry: Entry, in_full: bool = False) -> dict[str, Any]:
     fields, _, _, _, sent, received, flaw, sums = entry.description
     number, refused = entry.sequence.withdrawn
     return {
@@ -95,6 +106,8 @@ def record(entry: Entry) -> dict[str, Any]:
         "fields": {name: value for name, value in fields.items() if value is not None},
         "hashes": entry.hashes,
         "site": entry.site.text,
+        "place": entry.site.place,
+        "label": entry.site.carries and entry.site.carries.pack(in_full),
         "sent": None if sent is None else list(sent.items()),
         "received": None if received is None else list(received.items()),
         "flaw": flaw,
@@ -135,10 +148,10 @@ class Journal(native.EntryRing):
 
     def account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
         """What a peer needs to judge a call; with no `name`, any call once this rank is gone."""
+        sequence = None if name is None else self.sequences.get(name)
         if name is None:
             entries = self.latest(_KEPT_AT_EXIT)
         else:
-            sequence = self.sequences.get(name)
             entries = self.up_to(sequence, number, _COMPARED) if sequence else []
         calls = [
             each for each in self.latest(_KEPT_AT_EXIT) if each.sequence.calls is each.sequence
@@ -146,7 +159,8 @@ class Journal(native.EntryRing):
         finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
         finished = [each for each in finished if not each.error]
         return {
-            "records": [record(entry) for entry in entries],
+            "records": [record(entry, entry.number == number) for entry in entries],
+            "labels": list(sequence.labels) if sequence else [],
             "recent": [_locate(entry) for entry in calls[-_SHOWN:]],
             "finished": _locate(finished[-1]) if finished else "",
         }

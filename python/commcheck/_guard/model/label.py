@@ -8,11 +8,14 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from commcheck._base import clip
 
-PARAMETERS, METRIC, OBJECT, KEY = "parameters", "metric", "object", "key"
+PARAMETERS, METRIC, OBJECT, KEY, PLACE = "parameters", "metric", "object", "key", "place"
+
+NAMED, BINDING = 1 << 63, 1 << 62  # as in csrc/host/guard_ledger.h
+_MOST_PACKED = 256
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.")
 
@@ -36,7 +39,7 @@ class Label:
 
     @functools.cached_property
     def hash(self) -> int:
-        return zlib.crc32(ascii(self.names).encode())
+        return zlib.crc32(ascii(self.names).encode()) >> 2
 
     @functools.cached_property
     def text(self) -> str:
@@ -44,6 +47,16 @@ class Label:
         if len(others) > 2:
             return f"{first}, {others[0]} and {len(others) - 1} more"
         return ", ".join([first, *others])
+
+    def word(self, source: int) -> int:
+        """As the ranks compare it. `source` is a hash of the call's line."""
+        flags, lower = (NAMED | BINDING, self.scope) if self.scope else (NAMED, source)
+        return flags | self.hash << 32 | lower
+
+    def pack(self, in_full: bool) -> dict[str, Any]:
+        names = [clip(name, 120) for name in self.names[: _MOST_PACKED * in_full]]
+        facts = {"kind": self.kind, "hash": self.hash, "scope": self.scope, "whole": self.whole}
+        return facts | {"text": self.text, "names": names}
 
     def name_at(self, index: int) -> str:
         """The parameter or buffer at an index of the flat tensor. Empty for padding."""

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from commcheck._base import clip, stacks
-from commcheck._guard.model.label import OBJECT, Label
+from commcheck._guard.model.label import OBJECT, PLACE, Label
 from commcheck._native import guard as native
 from commcheck._torch.interception import caller_of_backward
 
@@ -45,8 +45,13 @@ class Site(NamedTuple):
     def carrying(self, label: Label | None) -> "Site":
         if label is None:
             return self
-        shown = self.text if label.kind == OBJECT else f"{self.text} for {label.text}"
-        return self._replace(text=shown, carries=label, line=self.text)
+        in_chain = label.kind in (OBJECT, PLACE)
+        shown = self.text if in_chain else f"{self.text} for {label.text}"
+        return self._replace(text=shown, carries=label, line=self.place)
+
+    def on_group(self, made_at: str) -> "Site":
+        text = f"{self.text} on the group made at {made_at}"
+        return self._replace(text=text, line=self.place) if made_at else self
 
 
 _sites: dict[bytes, Site] = {}
@@ -110,7 +115,7 @@ def _describe(frames: list[FrameType]) -> Site:
     near, far = (zlib.crc32(ascii(facts).encode()) for facts in ([names, lines[0]], [names, lines]))
     from_autograd = codes[0].co_name == "_engine_run_backward"
     text = clip(text, _LONGEST_CHAIN + 80)
-    return Site(text, near << 32 | far, blocking, from_autograd, pinned, in_c10d[0])
+    return Site(text, near >> 2 << 32 | far, blocking, from_autograd, pinned, in_c10d[0])
 
 
 def _chain(codes: list[CodeType]) -> str:

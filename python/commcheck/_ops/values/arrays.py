@@ -39,7 +39,7 @@ def _of_tensor(tensor: Any) -> Node:
     if _torch.wraps_other_tensors(tensor) or objects.is_fsdp_shard(tensor):
         raise TypeError(
             f"this {type(tensor).__name__} is sharded or wraps other tensors, so ranks may hold "
-            "different parts of it. Pass whole tensors: full_tensor(), or a full state dict"
+            "different parts of it. Pass the FSDP model that it belongs to, or a whole tensor"
         )
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no values")

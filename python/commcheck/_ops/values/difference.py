@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,21 @@ from commcheck._ops.values.display import name_path, show_elements, show_scalar
 from commcheck._ops.values.node import Fields, Keyed, Node
 from commcheck._ops.values.scalars import SPELLINGS, hash_bytes
 from commcheck._protocol import differs_on, write_mismatch
+from commcheck._torch import sharding
 
 _WIDEST = 1024  # digests in one exchange, roughly
 _MISSING = Node("missing")
 
 
-def first_difference(call: Call, digester: Digester, value: Any, odd: list[int]) -> MismatchError:
-    ranks = call.comm.ranks
-    search = _Search(call, digester, call.comm.group_ranks[min(set(ranks).difference(odd))])
+def first_difference(
+    call: Call, digester: Digester, value: Any, odd: list[int], among: Collection[int] = ()
+) -> MismatchError:
+    """All ranks take part, even if only those `among` are compared."""
+    ranks, among = call.comm.ranks, among or call.comm.ranks
+    search = _Search(call, digester, call.comm.group_ranks[min(set(among).difference(odd))], among)
     own = clip(search.descend(value), 300)
     texts, mores = zip(*gather_objects(call, None, (own, search.more)), strict=True)
-    shown = dict(zip(ranks, texts, strict=True))
+    shown = {rank: text for rank, text in zip(ranks, texts, strict=True) if rank in among}
     others = [rank for rank, more in zip(ranks, mores, strict=True) if more]
     advice = [f"  Other entries differ too, on {name_ranks(others)}."] if others else []
     where = f", first at {clip(name_path(search.path), 300)}" if search.path else ""
@@ -35,9 +39,12 @@ def first_difference(call: Call, digester: Digester, value: Any, odd: list[int])
 
 
 class _Search:
-    def __init__(self, call: Call, digester: Digester, reference: int) -> None:
+    def __init__(
+        self, call: Call, digester: Digester, reference: int, among: Collection[int]
+    ) -> None:
         """`reference` is the group rank of one that is not at fault."""
         self._call, self._digester, self._reference = call, digester, reference
+        self._is_compared = call.comm.ranks[call.comm.group_rank] in among
         self.path = ""
         self.more = False  # whether this rank also differs off the path
 
@@ -65,7 +72,7 @@ class _Search:
         if self._digester.is_entered(value):
             return Node(self._digester.digest(value))
         node = self._digester.node(value)
-        if node.children is None and is_array(value):
+        if node.children is None and is_array(value) and not sharding.is_dtensor(value):
             return Node(node.summary + show_elements(value))
         return node
 
@@ -109,6 +116,7 @@ class _Search:
     def _first(self, own: Mapping[Any, Any]) -> Any:
         """The first key at which any rank differs from the reference."""
         usual = broadcast_object(self._call, self._reference, own)
+        own = own if self._is_compared else usual
         keys = enumerate({**usual, **own})
         differing = [(position, key) for position, key in keys if usual.get(key) != own.get(key)]
         firsts = [each for each in gather_objects(self._call, None, differing[:1]) if each]

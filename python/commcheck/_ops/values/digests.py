@@ -1,5 +1,6 @@
 """Digests that are equal for equal values, on every host and with every hash seed."""
 
+import bisect
 import functools
 import hashlib
 import itertools
@@ -13,6 +14,7 @@ from commcheck._ops.values.display import name_key, name_path
 from commcheck._ops.values.node import Fields, Keyed, Node
 from commcheck._ops.values.objects import DICT_KINDS, take_apart
 from commcheck._ops.values.scalars import SPELLINGS, hash_bytes
+from commcheck._torch import sharding
 
 ROW = 4  # the 64-bit words of an entry's hash
 
@@ -24,7 +26,12 @@ _MOST_VISITS = 2000
 class Digester:
     """Holds little more than the path to the value at hand, however large the whole is."""
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, strict: bool, layout: str = "") -> None:
+        """Of sharded tensors it reads only the values of those with that `layout`."""
+        self.layouts: dict[
+            str, list[tuple[int, ...]]
+        ] = {}  # with the positions of this rank's parts
+        self._layout = layout
         self.strict = strict
         self.dict_kinds = [0] * len(DICT_KINDS)  # how many of each it has met
         self._levels: dict[int, int] = {}  # of the values on the path, by id
@@ -66,7 +73,23 @@ class Digester:
     def node(self, value: Any) -> Node:
         if type(value) in DICT_KINDS:
             self.dict_kinds[DICT_KINDS.index(type(value))] += 1
-        return take_apart(value, self.strict)
+        if sharding.is_dtensor(value):
+            value = sharding.shard_of(value)
+        return (
+            self._of_shard(value)
+            if type(value) is sharding.LocalPart
+            else take_apart(value, self.strict)
+        )
+
+    def _of_shard(self, shard: sharding.LocalPart) -> Node:
+        positions = self.layouts.setdefault(shard.layout, [])
+        if shard.position is not None and shard.position not in positions:
+            bisect.insort(positions, shard.position)
+        summary = f"{shard.whole}, {shard.layout}"
+        if shard.layout != self._layout or shard.position is None:
+            return Node(summary)
+        # Frameworks hang their own state on it.
+        return Node(f"{summary}, part {self.digest(shard.values.detach())[:9]}")
 
     def enter(self, value: Any) -> None:
         """Gives the values inside `value` the digests that they have as a part of it."""

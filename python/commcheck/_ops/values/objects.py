@@ -5,7 +5,6 @@ import copyreg
 import dataclasses
 import enum
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Mapping, Set
@@ -18,7 +17,7 @@ import numpy as np
 from commcheck._ops.classes import attributes_of, is_a, package_of
 from commcheck._ops.values.arrays import is_array, take_array_apart
 from commcheck._ops.values.code import CODE, take_code_apart
-from commcheck._ops.values.modules import take_module_apart
+from commcheck._ops.values.modules import is_module, take_module_apart
 from commcheck._ops.values.node import Fields, Node, name_class
 from commcheck._ops.values.scalars import is_plain
 
@@ -50,7 +49,7 @@ def take_apart(value: Any, strict: bool) -> Node:
         return take_array_apart(value)
     if isinstance(value, CODE):
         return take_code_apart(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+    if is_module(value):
         return take_module_apart(value)
     if is_a(value, "torch", "Size"):
         return Node("tuple", value)

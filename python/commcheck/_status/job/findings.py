@@ -31,13 +31,19 @@ _on_grave: Callable[[], None] = lambda: None  # noqa: E731
 
 
 def warn(
-    kind: str, text: str, ranks: Iterable[int] = (), topic: str | None = None, wait: bool = False
+    kind: str,
+    text: str,
+    ranks: Iterable[int] = (),
+    topic: str | None = None,
+    wait: bool = False,
+    logged: bool = False,
 ) -> None:
     """Logs a warning once in the job, and makes it a finding of `status` and `report`.
 
     `ranks` are those at fault. Any ranks may call it, from any thread and as often as they like:
     the first text of a `kind` and `topic` is logged, and the latest is the finding. The topic is
     by default the text. It never raises, and waits for the store only if told to `wait`.
+    One that is `logged` already only becomes a finding.
     """
     key = f"{kind}/{text if topic is None else topic}"
     is_new = key not in _logged
@@ -47,7 +53,7 @@ def warn(
     headline, *lines = text.split("\n")
     finding = JobFinding(kind, message(headline, lines), sorted(set(ranks)), time=time.time())
     _warnings[key] = finding
-    if is_new:
+    if is_new and not logged:
         watcher, line = _watcher, f"commcheck guard: warning: {finding.message}"
         future = Future(lambda: log_once(watcher, key, line), deferred=True)
         if not future.has_thread:
