@@ -83,6 +83,7 @@ class SlowTeardown:
 
 def abandoned_transfer(rank):
     """Rank 0 exits while a thread of its own is still inside Gloo, which rank 1 then releases."""
+    os.environ["COMMCHECK_LINKS"] = "0"
     commcheck.safe_barrier()
     if rank == 1:
         transport = sys.modules["commcheck._transport.gloo"].GlooTransport

@@ -5,7 +5,7 @@ import pytest
 
 from commcheck import CorruptionError, safe_all_gather, safe_broadcast, safe_broadcast_str
 from commcheck._base import hooks
-from commcheck._native import crc32c, host
+from commcheck._native import crc32c, host, links
 from commcheck.testing import DeadRank, FlippedBit, LateRank, Lost, RanksFailed, run_ranks
 
 
@@ -73,8 +73,9 @@ def test_small_payloads_are_struck_too(rank, route):
 def test_only_the_transports_own_checksum_finds_the_bit(hosts):
     def without_checksums(rank):
         safe_broadcast(data := np.zeros(100_000, np.uint8))
-        real_digests, real_extend = host.Stream.digests, crc32c.extend
-        host.Stream.digests = lambda stream: [[0] * len(row) for row in real_digests(stream)]
+        real_extend = crc32c.extend
+        for kind in host.Stream, links.Flow:
+            kind.digests = lambda each, real=kind.digests: [[0] * len(row) for row in real(each)]
         # Records are bytes, and keep their checksum.
         crc32c.extend = lambda part, *crc: real_extend(part, *crc) * isinstance(part, bytes)
         return int(safe_broadcast(data).sum())

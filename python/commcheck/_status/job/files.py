@@ -130,7 +130,7 @@ def read_bytes(path: Path) -> bytes:
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise OSError(0, "not a regular file")
-        return file.read(_LARGEST_FILE)
+        return file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_FILE))
 
 
 def remove(*paths: Path) -> None:

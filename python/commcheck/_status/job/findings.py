@@ -55,7 +55,14 @@ def warn(
     _warnings[key] = finding
     if is_new and not logged:
         watcher, line = _watcher, f"commcheck guard: warning: {finding.message}"
-        future = Future(lambda: log_once(watcher, key, line), deferred=True)
+        earlier = _logging[-1:]
+
+        def log_in_turn() -> None:  # the first warning is often the cause of the next
+            while earlier:
+                earlier.pop().wait(timings.store_request)
+            log_once(watcher, key, line)
+
+        future = Future(log_in_turn, deferred=True)
         if not future.has_thread:
             log.warn(line)
         _logging.append(future)
