@@ -6,6 +6,8 @@ import pickle
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
-from commcheck._base import Identity
+from commcheck._base import DEAD, Identity
 from commcheck._cli import job_output
 from commcheck._status import Certainty, Job, RankStatus, Wait, assessment, files, findings, reports
 from commcheck.testing._launch import launch
@@ -109,7 +111,8 @@ def test_each_run_has_a_folder_if_the_variable_is_set(tmp_path, live, monkeypatc
     launch(body, 2)
     status, content = as_json("report")
     assert (status, root_cause(content), len(content["earlier_jobs"])) == (1, ("odd", [1]), 1)
-    assert len(content["findings"]) == 1
+    assert len(content["findings"]) == 1 and content["status"] == "healthy"
+    assert command("report")[1].partition("\n")[0].endswith(": finished, with findings")
 
 
 def test_a_killed_ranks_checked_calls_survive_without_the_guard(tmp_path, live, monkeypatch):
@@ -178,6 +181,28 @@ def test_folders_are_copied_together_and_a_cut_off_file_gives_a_partial_report(t
         status, output = command("report", tmp_path)
         assert status == 1 and "partial" in output and said in output and "for rank 1" in output
     assert command("report", tmp_path / "nothing")[0] == 2
+
+
+@pytest.mark.parametrize(("written", "is_shown"), [(200.0, True), (102.5, False)])
+def test_a_killed_ranks_stack_is_shown_unless_it_has_made_calls_since(written, is_shown):
+    killed = record(1, 4)
+    killed = killed._replace(
+        time=written, status=killed.status._replace(state=DEAD, answered=False)
+    )
+    report = assessment.assess(JOB, {0: record(0, 5, waits=True), 1: killed}, ended=True)
+    assert ("last seen in train.py:1" in report.activities[1]) == is_shown
+
+
+def test_the_page_is_written_although_nobody_reads_the_output(tmp_path, live):
+    save(tmp_path, record(0, 5, waits=True), record(1, 4))
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "commcheck", "report", tmp_path, "--html", tmp_path / "job.html"]
+    with open(writer, "w") as pipe:
+        done = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (1, b"")
+    page = (tmp_path / "job.html").read_text()
+    assert "key made" in page and "key finished" not in page
 
 
 def test_no_damage_to_a_file_ends_in_a_traceback(tmp_path, live):

@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+from commcheck._cli import status as status_command
 from commcheck._comm import current_registry
+from commcheck._status import Job, assessment
 from commcheck._store import mailbox
 from commcheck.testing._launch import launch
 from status.asking import as_json, command, files_in, root_cause
@@ -199,3 +203,30 @@ def test_a_stall_in_init_process_group_is_found(tmp_path, live, monkeypatch):
     assert root_cause(content) == ("stall", [1])
     assert content["findings"][0]["message"].startswith("init_process_group waited")
     assert files_in(live) == []
+
+
+def test_watching_waits_for_a_job_and_keeps_its_last_answer_on_the_screen(monkeypatch, capsys):
+    report = assessment.assess(Job("20260314-092653-0123abcd", 2, 1.0, "train.py"), {}, False)
+    answers = iter([None, report, None])
+
+    def ask_jobs(address):
+        if (answer := next(answers)) is None:
+            raise status_command.NoSuchJob("no job")
+        return [answer]
+
+    monkeypatch.setattr(status_command, "ask_jobs", ask_jobs)
+    monkeypatch.setattr(status_command, "_REFRESH", 0.0)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert status_command.main(["--watch"]) == 2
+    output, errors = capsys.readouterr()
+    assert report.job.id in output.rpartition("\x1b[2J")[2]
+    assert "the job has ended" in errors.splitlines()[-1]
+
+
+def test_watching_ends_quietly_when_nobody_reads(live):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "commcheck", "status", "--watch", "--json"]
+    with open(writer, "w") as pipe:
+        done = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert done.returncode == 128 + signal.SIGPIPE and b"BrokenPipe" not in done.stderr

@@ -12,7 +12,7 @@ from commcheck._cli.command_line import escape_unencodable_output, path, without
 from commcheck._cli.output_file import replace_file
 from commcheck._cli.report import page
 from commcheck._cli.report.reading import read_jobs
-from commcheck._status import reports
+from commcheck._status import JobReport, job_model, reports
 
 
 def main(argv: list[str]) -> int:
@@ -35,19 +35,29 @@ def main(argv: list[str]) -> int:
         return job_output.NO_JOB
     report, earlier = jobs[0].assess(), [each.job.id for each in jobs[1:]]
     if options.json:
-        print(json.dumps(job_output.as_json(report) | {"earlier_jobs": earlier}))
+        text = json.dumps(job_output.as_json(report) | {"earlier_jobs": earlier})
     else:
-        print(job_output.as_text(report, brief=False))
-        if earlier:
-            print(
-                f"\nEarlier jobs and restarts, each in a folder of its name: {name_some(earlier)}"
-            )
+        text = _as_text(report, earlier)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `| head`; the page and the exit status are still due
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
     if html:
         try:
             replace_file(html, page.render(report))
         except OSError as error:
             parser.error(f"--html {html}: {error.strerror}")
     return int(bool(report.findings))
+
+
+def _as_text(report: JobReport, earlier: list[str]) -> str:
+    if report.status == job_model.HEALTHY and report.findings:
+        report = report._replace(status="finished, with findings")
+    text = job_output.as_text(report, brief=False)
+    if earlier:
+        text += f"\n\nEarlier jobs and restarts, each in a folder of its name: {name_some(earlier)}"
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:

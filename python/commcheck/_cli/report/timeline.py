@@ -60,9 +60,11 @@ def render(report: JobReport) -> str:
     if len(report.ranks) <= _ROW_EACH:
         rows = sorted(([rank], *facts) for facts, ranks in alike.items() for rank in ranks)
     body = "".join(row(ranks, is_blamed) + cells for ranks, is_blamed, cells in rows[:_MOST_ROWS])
+    knows_ends = any(c.state == job_model.FINISHED for r in report.ranks for c in r.calls)
     legend = "".join(
         f'<span class="key {style}">{sign or "&nbsp;"}</span>{text}'
         for style, sign, text in _LEGEND
+        if knows_ends or style != job_model.FINISHED  # or "made" would read as "not finished"
     )
     return (
         f'<p class="note">{legend}</p><div class="scroll"><table class="timeline">'

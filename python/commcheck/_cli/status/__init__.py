@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import time
@@ -15,6 +16,7 @@ from commcheck._status import JobReport, job_model
 
 _REFRESH = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
+_GONE = "the job has ended; if it has failed, `commcheck report` explains how"
 _WORST_FIRST = job_model.FAULTED, job_model.STALLED, job_model.UNKNOWN, job_model.MOVING
 
 
@@ -24,22 +26,27 @@ def main(argv: list[str]) -> int:
     status, seen = job_output.NO_JOB, False
     try:
         while True:
-            status = _show(options)
+            status = _show(options, seen)
             seen |= status != job_output.NO_JOB
             if not options.watch or (seen and status == job_output.NO_JOB):
                 return status
             time.sleep(_REFRESH)
     except KeyboardInterrupt:
         return status if options.watch else 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
-def _show(options: argparse.Namespace) -> int:
+def _show(options: argparse.Namespace, seen: bool) -> int:
+    """Once a job has been `seen`, its last answer stays on the screen when it ends."""
     reports: list[JobReport] = []
     try:
         reports = sorted(ask_jobs(options.address), key=lambda r: _WORST_FIRST.index(r.status))
     except NoSuchJob as error:
-        complaint = f"commcheck status: {error}"
-    if options.watch and sys.stdout.isatty() and not options.json:
+        complaint = f"commcheck status: {_GONE if seen and not options.address else error}"
+    if options.watch and sys.stdout.isatty() and not options.json and (reports or not seen):
         print(_CLEAR, end="", flush=True)
     if not reports:
         print(complaint, file=sys.stderr)

@@ -294,6 +294,8 @@ def _activity(record: RankRecord, ended: bool) -> str:
             doing += f"; {last}"
         return f"{doing}\n{stack}" if stack else doing
     doing = describe_rank(status._replace(answer={}))
+    if record.calls and record.calls[-1].time > record.time:
+        stack = ""  # it has moved on since
     return "\n".join(filter(None, [doing, last, stack and f"last seen in {stack}"]))
 
 
