@@ -13,6 +13,8 @@ import torch.distributed as dist
 import commcheck
 import strikes
 from commcheck import MissingRankError, _torch, safe_barrier, safe_broadcast, safe_broadcast_str
+from commcheck._comm.registry import communicator_of
+from commcheck._store import StoreLost
 from commcheck._store.client import Connection, StoreClient
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
@@ -204,3 +206,28 @@ def test_the_store_ends_while_a_rank_connects_to_it():
         exchange(group)
 
     launch(body, 3, hosts=3, store="rank0", may_die=[0])
+
+
+def test_a_move_that_ends_while_a_call_tries_the_old_store():
+    def delay_the_move(store):
+        start, old = store._start, store.watcher
+
+        def resume():
+            wait_for(lambda: not old.client.is_alive(1))
+            assert start().wait(60)
+            raise StoreLost("it has ended")
+
+        store._start, store.remember, old.resume = lambda: None, lambda *_: None, resume
+
+    def body(rank):
+        group, host = dist.new_group([1, 2, 3]), strikes.processes()[0]
+        if rank:
+            exchange(group)
+        if rank == 3:
+            delay_the_move(communicator_of(group).store)
+        dist.barrier()
+        if rank:
+            wait_for(lambda: has_ended(host))
+            return attempt(safe_barrier, group=group, tag="odd" if rank == 3 else None)
+
+    one_verdict(launch(body, 4, hosts=4, store="rank0"), commcheck.MismatchError, [3])

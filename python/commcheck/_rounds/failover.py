@@ -97,10 +97,12 @@ class FailoverStore(GroupStore):
         )
 
     def reach(self, waiter: Waiter) -> None:
+        tried = self.watcher
         try:
-            super().reach(waiter)
+            tried.resume()
         except StoreLost:
-            if not self.must_move():
+            # In this order, since another thread may finish the move at any moment.
+            if not self.must_move() and self.watcher is tried:
                 raise
         if not self.must_move() or (move := self._start()) is None:
             return

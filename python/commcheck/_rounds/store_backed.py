@@ -70,7 +70,7 @@ class StoreBackedRounds(Rounds):
     def may_retry(self, client: StoreClient, posted: bool) -> bool:
         """After StoreLost on `client`. Its host's notice alone does not mean that it has ended."""
         noticed = self.watcher.store_host is not None and self.store.host is None
-        return client is not self.client or self.store.must_move() or (noticed and not posted)
+        return self.store.must_move() or client is not self.client or (noticed and not posted)
 
     def post(self, waiter: Waiter, party: int, entry: object, decide: Decide) -> Verdict | None:
         while True:
