@@ -24,8 +24,19 @@ def dawdle():
     time.sleep(STEP / 5)
 
 
-def train(model, extra, steps=50):
-    for step in range(steps):
+def until_named(job):
+    """On a busy machine that takes longer. bench/stragglers.py counts the steps."""
+    last = job.directory / "last-step"
+    for step in range(1500):
+        if dist.get_rank() == 0 and not last.is_symlink() and named(job):
+            last.symlink_to(str(step + 10))  # atomic, and no rank is that far ahead
+        if last.is_symlink() and step > int(last.readlink().name):
+            return
+        yield step
+
+
+def train(model, extra, steps=None):
+    for step in steps or range(50):
         work()
         extra(step)
         model(torch.ones(2, 4)).sum().backward()
@@ -43,7 +54,7 @@ def test_a_rank_that_is_a_fifth_slower_is_named_once_with_its_line(job, hook):
         model = DistributedDataParallel(layers)  # waits in C++ for its buffers
         if hook:
             model.register_comm_hook(None, allreduce_hook)
-        train(model, lambda _: rank == 1 and dawdle())
+        train(model, lambda _: rank == 1 and dawdle(), until_named(job))
 
     job.run(run, 2, hosts=1 if hook else 2)
     assert named(job) == ["1"]
@@ -52,7 +63,11 @@ def test_a_rank_that_is_a_fifth_slower_is_named_once_with_its_line(job, hook):
 
 def test_the_report_shows_the_lateness_of_every_rank(job, tmp_path, monkeypatch, capsys):
     def run(rank):
-        train(DistributedDataParallel(torch.nn.Linear(4, 4)), lambda _: rank == 2 and work(), 30)
+        train(
+            DistributedDataParallel(torch.nn.Linear(4, 4)),
+            lambda _: rank == 2 and work(),
+            until_named(job),
+        )
 
     monkeypatch.setenv("COMMCHECK_DIR", folder := str(tmp_path / "reports"))
     job.run(run, 3)
@@ -77,7 +92,7 @@ def test_under_fsdp(job):
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
-        train(model, lambda _: rank == 0 and time.sleep(STEP / 2))
+        train(model, lambda _: rank == 0 and time.sleep(STEP / 2), until_named(job))
 
     job.run(run, 2, preload=["torch.distributed.fsdp"])
     assert named(job) == ["0"]
@@ -86,7 +101,7 @@ def test_under_fsdp(job):
 def test_the_source_is_named_and_not_the_ranks_that_pass_its_lateness_on(job):
     def run(rank):
         groups = [(pair, dist.new_group(pair)) for pair in ([2, 3], [1, 2], [0, 1])]
-        for _ in range(50):
+        for _ in until_named(job):
             time.sleep(STEP * (1.2 if rank == 3 else 1))
             for pair, group in groups:
                 if rank in pair:
@@ -102,7 +117,7 @@ class Samples(torch.utils.data.Dataset):
         self.seconds = seconds
 
     def __len__(self):
-        return 1000
+        return 2000
 
     def __getitem__(self, index):
         time.sleep(self.seconds * (index % 2))
@@ -112,7 +127,11 @@ class Samples(torch.utils.data.Dataset):
 def test_a_loader_that_is_late_with_every_other_batch(job):
     def run(rank):
         batches = iter(torch.utils.data.DataLoader(Samples(2 * STEP * rank)))
-        train(DistributedDataParallel(torch.nn.Linear(4, 4)), lambda _: next(batches), 60)
+        train(
+            DistributedDataParallel(torch.nn.Linear(4, 4)),
+            lambda _: next(batches),
+            until_named(job),
+        )
 
     job.run(run, 2)
     assert named(job) == ["1"]
@@ -124,7 +143,7 @@ def test_garbage_collection(job):
         model, callbacks = DistributedDataParallel(torch.nn.Linear(4, 4)), gc.callbacks.copy()
         gc.freeze()  # or a collection would take a tenth of a second
         lists = [[] for _ in range(200_000 * rank)]
-        train(model, lambda _: lists and gc.collect())
+        train(model, lambda _: lists and gc.collect(), until_named(job))
         assert gc.callbacks == callbacks
 
     job.run(run, 2)

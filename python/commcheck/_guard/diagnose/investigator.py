@@ -201,7 +201,7 @@ class Investigator:
     def _may_be_expected(self, snapshot: CallSnapshot, absent: Collection[int]) -> bool:
         """A thread that listens for messages learns of its peer's end through an error."""
         entry, calling = snapshot.entry, threading.current_thread()
-        is_listener = entry.key in self._waits.on_other_threads or (
+        is_listener = entry.key in self._waits.on_other_threads.copy() or (
             calling is not threading.main_thread() and calling.name != "commcheck"
         )
         exit_reasons = {snapshot.statuses[rank].exit_reason for rank in absent}

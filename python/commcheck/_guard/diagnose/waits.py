@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import linecache
 import math
@@ -39,7 +40,8 @@ class Waits:
         self.current: Waiting | None = None  # with no time limit of the program's
         self.unconfirmed: Sequence[Entry] = ()  # calls that some rank is not known to have made
         self.on_gpu: Waiting | None = None  # the call that the GPU is seen to be stuck in
-        self.on_other_threads: set[int] = set()  # keys of the calls that those wait for
+        # The keys of their latest waits. The monitor may still be looking into one that has ended.
+        self.on_other_threads: collections.deque[int] = collections.deque(maxlen=256)
         self.has_callbacks = False  # they run on the backend's threads, and may make calls
         self._polled: Waiting | None = None
         self._failed: Waiting | None = None
@@ -60,12 +62,8 @@ class Waits:
     @contextlib.contextmanager
     def awaiting(self, entry: Entry) -> Iterator[None]:
         if not on_main_thread():
-            self.on_other_threads.add(entry.key)
-            try:
-                with self.timed():
-                    yield
-            finally:
-                self.on_other_threads.discard(entry.key)
+            self.on_other_threads.append(entry.key)
+            yield
             return
         self.current = Waiting(entry, clock.now())
         try:

@@ -156,10 +156,13 @@ class Journal(native.EntryRing):
         calls = [
             each for each in self.latest(_KEPT_AT_EXIT) if each.sequence.calls is each.sequence
         ]
+        # A rank that has gone cannot be asked for the names in its last calls' labels.
+        asked = entries[-_COMPARED:] if name is None else [e for e in entries if e.number == number]
+        in_full = {each.key for each in asked}
         finished = [each for each in calls if each.state in (State.DONE, State.UNSEEN)]
         finished = [each for each in finished if not each.error]
         return {
-            "records": [record(entry, entry.number == number) for entry in entries],
+            "records": [record(entry, entry.key in in_full) for entry in entries],
             "labels": list(sequence.labels) if sequence else [],
             "recent": [_locate(entry) for entry in calls[-_SHOWN:]],
             "finished": _locate(finished[-1]) if finished else "",
