@@ -32,7 +32,7 @@ from commcheck._base.text import (
     table,
     table_of,
 )
-from commcheck._base.threads import Future, NoThread, start_thread
+from commcheck._base.threads import Future, NoThread, on_main_thread, start_thread
 from commcheck._base.timings import timings
 from commcheck._base.units import parse_duration, parse_size
 from commcheck._base.version import VERSION, __version__
@@ -82,6 +82,7 @@ __all__ = [
     "name_some",
     "nccl_file_settings",
     "nccl_shares_gpus",
+    "on_main_thread",
     "parse_duration",
     "parse_size",
     "process",

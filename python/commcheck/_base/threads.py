@@ -24,6 +24,10 @@ class NoThread(RuntimeError):
     """The process is out of memory or at its limit of threads."""
 
 
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def start_thread(
     target: Callable[..., object], *arguments: object, name: str = "commcheck"
 ) -> threading.Thread:

@@ -7,9 +7,8 @@ This process never imports torch.
 """
 
 import signal
-import threading
 
-from commcheck._base import start_thread
+from commcheck._base import on_main_thread, start_thread
 from commcheck._cli.command_line import escape_unencodable_output
 from commcheck._cli.doctor.deadline import PRINT_GRACE, RunDeadline
 from commcheck._cli.doctor.options import parse_options
@@ -26,7 +25,7 @@ def main(argv: list[str]) -> int:
     handlers = {
         number: signal.signal(number, lambda received, _: signals.append(received))
         for number in (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
+        if on_main_thread()
     }
     examination = Examination(options, deadline)
     try:

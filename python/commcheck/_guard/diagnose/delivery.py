@@ -7,8 +7,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from commcheck._base import clock, fail_at_exit, log, name_exception
-from commcheck._guard.diagnose.waits import on_main_thread
+from commcheck._base import clock, fail_at_exit, log, name_exception, on_main_thread
 from commcheck._guard.model.fault import GroupFault
 from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._native.guard import Entry, State

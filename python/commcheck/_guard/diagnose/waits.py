@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from commcheck._base import clock, frame_of, main_frame, stacks, timings
+from commcheck._base import clock, frame_of, main_frame, on_main_thread, stacks, timings
 from commcheck._guard.model.journal import Journal, Kind, title
 from commcheck._native.guard import Entry, Followed, State, StepClock
 from commcheck._status import Certainty, Wait
@@ -140,10 +140,6 @@ class Waits:
     def _expects_callback(self, awaited: Entry) -> bool:
         others = [each for each in self._followed.copy().values() if each.entry.key != awaited.key]
         return self.has_callbacks and not all(each.opaque for each in others)
-
-
-def on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def is_in_guard(innermost: FrameType) -> bool:

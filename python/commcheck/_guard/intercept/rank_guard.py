@@ -10,7 +10,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from commcheck import _torch
-from commcheck._base import CommCheckError, Deadline, MissingRankError, clock, settings, timings
+from commcheck._base import (
+    CommCheckError,
+    Deadline,
+    MissingRankError,
+    clock,
+    on_main_thread,
+    settings,
+    timings,
+)
 from commcheck._comm import communicators, usual_warn_after
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.exchange import HashExchange
@@ -19,7 +27,6 @@ from commcheck._guard.diagnose.coverage import Coverage
 from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.investigator import Investigator
 from commcheck._guard.diagnose.monitor import Monitor, Suspicions
-from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.diagnose.works import Works, is_cut_off
 from commcheck._guard.misuse import ForkedCalls, UnfinishedCalls
 from commcheck._guard.model import descriptions

@@ -17,10 +17,10 @@ from torch.optim.optimizer import (
 )
 
 from commcheck import _torch
+from commcheck._base import on_main_thread
 from commcheck._guard.adapters.adapter import Adapter
 from commcheck._guard.adapters.ddp import WrappedModel
 from commcheck._guard.compare.shared_state import SharedState
-from commcheck._guard.diagnose.waits import on_main_thread
 from commcheck._guard.model.descriptions import fingerprint
 from commcheck._guard.model.label import PARAMETERS, Label, unwrapped
 from commcheck._guard.replicas.comparison import Comparisons

@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commcheck._base import stacks
+from commcheck._base import on_main_thread, stacks
 from commcheck._torch.dynamo import untraced
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -274,7 +273,7 @@ def returns_work_to_python() -> bool:
 
 def caller_of_backward() -> FrameType | None:
     """The frame that waits for this thread's backward pass. Each GPU's runs on its own thread."""
-    if _C._current_graph_task_id() == -1 or threading.current_thread() is threading.main_thread():
+    if _C._current_graph_task_id() == -1 or on_main_thread():
         return None
     frame = stacks.main_frame()
     return frame if frame and frame.f_code.co_name == "_engine_run_backward" else None
