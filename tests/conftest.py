@@ -61,3 +61,11 @@ def gpus_only_for_gpu_tests(request, monkeypatch):
     """The commands and the frameworks take a GPU wherever they find one."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """A process that has not used a device yet, with CUDA emulated on the CPU."""
+    from buffers.cuda_on_cpu.emulator import emulate
+
+    yield from emulate(monkeypatch)

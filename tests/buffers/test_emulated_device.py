@@ -1,6 +1,5 @@
 """CUDA buffers from top to bottom, with CuPy, the runtime and the GPU emulated on the CPU."""
 
-import ctypes
 import signal
 import sys
 import threading
@@ -10,8 +9,6 @@ import numpy as np
 import pytest
 
 from buffers.cases import DATA, oracle, oracle_digests
-from buffers.cuda_on_cpu.build import extension_module, load
-from buffers.cuda_on_cpu.fake_cupy import make_cupy
 from commcheck._base.deadline import Deadline
 from commcheck._buffers.cuda import (
     GpuStuckError,
@@ -20,46 +17,10 @@ from commcheck._buffers.cuda import (
     digests,
     launch_digests,
     self_test,
-    views,
 )
 
 CHUNK = 1 << 16
 VALUES = np.frombuffer(DATA, np.uint8)
-
-
-class Emulator:
-    def __init__(self, path):
-        self.module, self.runtime = load(path), ctypes.CDLL(str(path))
-        self.cupy = make_cupy(self.runtime)
-
-    def __getitem__(self, name):
-        return ctypes.c_ssize_t.in_dll(self.runtime, f"emulator_{name}").value
-
-    def __setitem__(self, name, value):
-        ctypes.c_ssize_t.in_dll(self.runtime, f"emulator_{name}").value = value
-
-
-@pytest.fixture(scope="module")
-def built():
-    return Emulator(extension_module())
-
-
-@pytest.fixture
-def emulator(built, monkeypatch):
-    """A process that has not used a device yet."""
-    monkeypatch.setitem(sys.modules, "cupy", built.cupy)
-    monkeypatch.setitem(sys.modules, "commcheck._native_cuda", built.module)
-    monkeypatch.delitem(sys.modules, "commcheck._buffers.cuda.cupy_arrays", raising=False)
-    for name, empty in (("_tests", {}), ("_trusted", {}), ("_warned", set())):
-        monkeypatch.setattr(self_test, name, empty)
-    views._library.cache_clear()
-    built.cupy.cuda.Device(0).use()
-    built.cupy.cuda.Stream(null=True).use()
-    yield built
-    built["hung_stream"] = built["capturing_stream"] = -1
-    built["launch_error"] = built["skip_kernels"] = 0
-    sys.modules.pop("commcheck._buffers.cuda.cupy_arrays", None)
-    views._library.cache_clear()
 
 
 @pytest.fixture(params=["kernel", "host"])

@@ -1,15 +1,11 @@
 """The pass over values, on each instruction set and as the CUDA kernel's source on the CPU."""
 
 import random
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from buffers.cuda_on_cpu.build import extension_module
-from buffers.test_emulated_device import Emulator
-from commcheck._buffers.cuda import self_test as checksum_test
 from commcheck._buffers.cuda import views
 from commcheck._guard.data import self_test
 from commcheck._guard.data.readings import FLOATS, WORDS
@@ -87,29 +83,6 @@ def test_the_checksum_changes_with_each_bit(size):
 def test_a_span_outside_the_call_is_refused():
     with pytest.raises(ValueError, match="outside the call"):
         sums.summarize((2, 10, 0), [(1, 5, 6)])
-
-
-@pytest.fixture(scope="module")
-def built():
-    return Emulator(extension_module())
-
-
-@pytest.fixture
-def emulator(built, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", built.cupy)
-    monkeypatch.setitem(sys.modules, "commcheck._native_cuda", built.module)
-    monkeypatch.delitem(sys.modules, "commcheck._buffers.cuda.cupy_arrays", raising=False)
-    for module, name in (
-        (self_test, "_tests"),
-        (checksum_test, "_tests"),
-        (checksum_test, "_trusted"),
-    ):
-        monkeypatch.setattr(module, name, {})
-    views._library.cache_clear()
-    yield built
-    built["hung_stream"] = built["capturing_stream"] = -1
-    built["skip_kernels"] = 0
-    views._library.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
