@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from commcheck._base import name_ranks, name_some, ranks_by_value
+from commcheck._cli.html_page import html_page
 from commcheck._cli.report import timeline
 from commcheck._status import JobFinding, JobReport, Lateness, job_model
 
@@ -12,15 +13,8 @@ _MOST_FINDINGS = 20
 _MOST_ACTIVITIES = 24
 _MOST_BARS = 16
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
-       max-width: 72rem; margin: 0 auto; padding: 1.5rem; overflow-wrap: anywhere }
-header { border-left: 6px solid #b7791f; background: #fdf6e7; padding: .8rem 1.2rem }
-header.healthy { border-color: #1a7f37; background: #eaf7ee }
-header.failed { border-color: #d0021b; background: #fdeeee }
-h1 { margin: 0; font-size: 1.3rem } h2 { margin: 1.8rem 0 .3rem; font-size: 1.15rem }
-p { margin: .4rem 0 } .note { color: #57606a } summary { cursor: pointer }
+body { max-width: 72rem } h2 { margin: 1.8rem 0 .3rem; font-size: 1.15rem } p { margin: .4rem 0 }
 pre { font: 13px/1.45 ui-monospace, monospace; margin: .4rem 0; white-space: pre-wrap }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .15rem .9rem .15rem 0 }
 th { font-weight: 400; min-width: 6rem; max-width: 16rem } td pre { margin: .1rem 0 }
 .blamed > th { color: #d0021b; font-weight: 700 }
@@ -56,17 +50,10 @@ def render(report: JobReport) -> str:
         "failed" if is_grave else "" if first or report.status != job_model.HEALTHY else "healthy"
     )
     lead = first.severity if first and not is_grave else report.status
-    verdict = escape(f"{lead.capitalize()}: {first.headline if first else 'no findings'}")
     hosts = name_some(record.host for record in report.ranks if record.host) or "unknown hosts"
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(job.started))
     facts = job.program, f"{job.size:,} ranks on {hosts}", f"started {started}", f"job {job.id}"
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{verdict} - commcheck</title><style>{_STYLE}</style>",
-        f'<header class="{tone}"><h1>{verdict}</h1>{_details(first) if first else ""}</header>',
         f'<p class="note">{escape(", ".join(filter(None, facts)))}</p>',
         *(f"<p><b>Partial report:</b> {escape(gap)}</p>" for gap in report.gaps),
         *_other_findings(report.findings[1:]),
@@ -77,7 +64,14 @@ def render(report: JobReport) -> str:
         "<h2>What each rank did last</h2>",
         _activities(report),
     ]
-    return "\n".join(parts) + "\n</html>\n"
+    return html_page(
+        parts,
+        command="commcheck",
+        verdict=f"{lead.capitalize()}: {first.headline if first else 'no findings'}",
+        tone=tone,
+        details=_details(first) if first else "",
+        style=_STYLE,
+    )
 
 
 def _details(finding: JobFinding) -> str:
