@@ -191,6 +191,9 @@ def test_a_killed_ranks_stack_is_shown_unless_it_has_made_calls_since(written, i
     )
     report = assessment.assess(JOB, {0: record(0, 5, waits=True), 1: killed}, ended=True)
     assert ("last seen in train.py:1" in report.activities[1]) == is_shown
+    shown = job_output.as_json(report)["ranks"][1]
+    expected = ("train.py:1 main", written) if is_shown else (None, None)
+    assert (shown["stack"], shown["stack_time"]) == expected
 
 
 def test_the_page_is_written_although_nobody_reads_the_output(tmp_path, live):

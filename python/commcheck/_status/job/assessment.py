@@ -278,7 +278,7 @@ def _activity(record: RankRecord, ended: bool) -> str:
     if status.who is None:
         return "unknown: there is no record of it" if status.joined else describe_rank(status)
     last = f"its last call was {c[-1].title} at {c[-1].site}" if (c := record.calls) else ""
-    stack = answer.get("stack", "")
+    stack = record.stack
     if status.answered or status.exit_reason:
         if (wait := status.wait) and wait.certainty is not Certainty.POSSIBLE:
             doing = f"waiting in {wait.title}"
@@ -294,8 +294,6 @@ def _activity(record: RankRecord, ended: bool) -> str:
             doing += f"; {last}"
         return f"{doing}\n{stack}" if stack else doing
     doing = describe_rank(status._replace(answer={}))
-    if record.calls and record.calls[-1].time > record.time:
-        stack = ""  # it has moved on since
     return "\n".join(filter(None, [doing, last, stack and f"last seen in {stack}"]))
 
 

@@ -67,6 +67,13 @@ class RankRecord(NamedTuple):
     def host(self) -> str:
         return self.status.who.host if self.status.who else ""
 
+    @property
+    def stack(self) -> str:
+        """Empty if a rank that has fallen silent made calls after its stack was taken."""
+        is_silent = not (self.status.answered or self.status.exit_reason)
+        has_moved_on = self.calls and self.calls[-1].time > self.time
+        return "" if is_silent and has_moved_on else self.status.answer.get("stack", "")
+
 
 class JobReport(NamedTuple):
     job: Job
