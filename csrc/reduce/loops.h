@@ -68,8 +68,9 @@ Complex<T> multiply_complex(Complex<T> a, Complex<T> b) {
 
 template <class T, T (*kOperation)(T, T)>
 void combine(void* out, const void* first, const void* second, size_t bytes) {
+  const size_t count = bytes / sizeof(T);  // GCC drops the pragma if UBSan checks the condition.
 #pragma GCC ivdep
-  for (size_t i = 0; i < bytes / sizeof(T); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     store(out, i, kOperation(load<T>(first, i), load<T>(second, i)));
   }
 }
