@@ -23,6 +23,8 @@ file(WRITE "${probe}" "static_assert(__CUDACC_VER_MAJOR__ >= 12, \"CUDA 12 or la
 set(host_compiler "")
 if(CMAKE_CUDA_HOST_COMPILER)
   set(host_compiler "-ccbin=${CMAKE_CUDA_HOST_COMPILER}")
+elseif(DEFINED ENV{CUDAHOSTCXX})
+  set(host_compiler "-ccbin=$ENV{CUDAHOSTCXX}")
 endif()
 execute_process(COMMAND "${nvcc}" ${host_compiler} -c "${probe}" -o "${probe}.o"
                 RESULT_VARIABLE probe_result ERROR_VARIABLE probe_error)
@@ -32,9 +34,9 @@ if(NOT probe_result EQUAL 0)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for Turing and everything newer that this toolkit knows, and PTX for later GPUs.
+  # Machine code for Volta and everything newer that this toolkit knows, and PTX for later GPUs.
   execute_process(COMMAND "${nvcc}" --list-gpu-code OUTPUT_VARIABLE known)
-  string(REGEX MATCHALL "7[5-9]|[89][0-9]|1[0-9][0-9]" known "${known}")
+  string(REGEX MATCHALL "7[05]|[89][0-9]|1[0-9][0-9]" known "${known}")
   list(REMOVE_DUPLICATES known)
   list(SORT known COMPARE NATURAL)
   list(POP_BACK known newest)

@@ -52,7 +52,8 @@ def _decide(library: ArrayLibrary, device: int, deadline: Deadline | None) -> Ke
     if failure := test.result():
         _warn_once(
             f"its kernel failed the self-test on GPU {device} ({failure}). For the fast path, "
-            "build commcheck with a CUDA toolkit that supports this GPU and its driver"
+            "use a driver from 525 on, and build commcheck with a CUDA toolkit that supports this "
+            "GPU and that driver"
         )
         return None
     return kernel
