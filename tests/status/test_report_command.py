@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -145,8 +146,57 @@ def test_under_torchrun_the_verdict_is_logged_once_and_is_the_root_cause(tmp_pat
     log, summary = done.stderr.split("train.py FAILED")
     others, root = summary.split("Root Cause")
     assert [text.count("Last collectives") for text in (log, others, root)] == [1, 0, 1], log
+    (saved,) = (tmp_path / "commcheck-reports").iterdir()
+    found = files.read_verdict(saved / reports.VERDICT)[1][0].time
+    dated = time.mktime(time.strptime(re.search(r"time +: (\S+)", root)[1], "%Y-%m-%d_%H:%M:%S"))
+    assert dated > found - 4, "ranks note a fault a moment apart, and seconds are rounded down"
     assert "rank      : 2" in root and "commcheck report" in log
     assert root_cause(as_json("report", tmp_path / "commcheck-reports")[1]) == ("mismatch", [2])
+
+
+def test_under_torchrun_the_verdict_on_a_killed_rank_is_the_root_cause(tmp_path, live):
+    (tmp_path / "train.py").write_text(
+        "import os, signal, torch.distributed as dist\n"
+        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.barrier()\n"
+        "if dist.get_rank() == 0: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "signal.pause()\n"
+        "dist.barrier()\n"
+    )
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
+    variables = {"guard": "1", "COMMCHECK_RUNTIME_DIR": str(live)}
+    done = python(tmp_path, "-m", "torch.distributed.run", *options, **variables)
+    assert re.search("commcheck: barrier .* for rank 0", done.stderr.split("Root Cause")[1])
+
+
+def test_the_default_folder_keeps_the_first_and_the_last_jobs(tmp_path, live):
+    names = [f"20260314-092653-{999 - age:08x}" for age in range(110)]
+    for age, name in enumerate(names):
+        (folder := tmp_path / "saved" / name).mkdir(parents=True)
+        files.write_verdict(folder / reports.VERDICT, JOB, [])
+        if age in (11, 12):
+            (folder / ("page.html" if age == 11 else "rank-0.json")).write_text("the user's")
+        os.utime(folder, (age, age))
+    (tmp_path / "saved" / "notes").mkdir()
+    run_guarded(tmp_path, lambda rank, _: caught(total, None, 1 + rank))
+    left = {*os.listdir(tmp_path / "saved")}
+    assert left >= {*names[:10], *names[11:13], *names[-89:], "notes"} and len(left) == 103
+    assert files_in(tmp_path / "saved" / names[11]) == ["page.html", reports.VERDICT]
+
+
+def test_a_process_that_starts_anew_after_a_failure_keeps_one_live_record(tmp_path, live):
+    def body(rank, job):
+        for stage in range(3):
+            try:
+                raise ValueError
+            except ValueError:
+                dist.destroy_process_group()
+            store = dist.FileStore(str(tmp_path / f"store-{stage}"), 2)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        wait_for(lambda: len([*live.glob(f"rank{rank}-*.json")]) == 1)
+
+    run_guarded(tmp_path, body)
 
 
 JOB = Job("20260314-092653-0123abcd", 3, 1.0, "train.py")

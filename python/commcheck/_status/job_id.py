@@ -1,6 +1,7 @@
 """The name of one run of a job, on which its ranks agree without waiting for each other."""
 
 import os
+import re
 import sys
 import time
 import uuid
@@ -11,6 +12,7 @@ from commcheck._protocol import seal, unseal
 from commcheck._store import Connection, StoreClient
 
 JOB_KEY = "job"
+JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 
 
 class Job(NamedTuple):

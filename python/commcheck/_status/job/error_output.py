@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
@@ -20,8 +22,7 @@ from commcheck._status.job.model import JobFinding
 from commcheck._status.watcher import Watcher
 from commcheck._store import StoreLost, elect, publish_once
 
-# torchrun's root cause is the failure with the earliest time, and it times a killed rank's itself.
-_BACKDATED = 5
+_POINTER = " (the full report is printed once: search rank 0's output for this line)"
 _CRASHED = re.compile(r"(exited|its process group) with \w")
 _ABSENT = re.compile(r"not answering|exited|destroyed|never joined|no guard")
 
@@ -54,22 +55,31 @@ def is_shown(text: str) -> bool:
 
 
 def in_one_line(text: str) -> str:
-    return text.partition("\n")[0] + " [in full in rank 0's log]" * ("\n" in text)
+    return text.partition("\n")[0] + _POINTER * ("\n" in text)
 
 
-def before_exit(finding: JobFinding | None, guarded: bool, deadline: Deadline) -> None:
-    """While the store is in reach. The exception that ends the process may not be printed yet."""
+def before_exit(
+    finding: JobFinding | None, guarded: bool, first_end: Callable[[], float], deadline: Deadline
+) -> None:
+    """While the store is in reach. The exception that ends the process may not be printed yet.
+
+    `first_end` gives a time at which no rank on this machine had ended yet.
+    """
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if isinstance(error, CommCheckError):
         _is_shown_elsewhere(error)
         finding = finding or findings.finding_of(error)
     error = error if isinstance(error, Exception) else None
     if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and (finding or (error and guarded)):
-        future = Future(lambda: _write_error_file(Path(path), finding, error), deferred=True)
+        future = Future(
+            lambda: _write_error_file(Path(path), finding, error, first_end), deferred=True
+        )
         future.wait(min(deadline.remaining, 2 * timings.sigterm_store))
 
 
-def _write_error_file(path: Path, finding: JobFinding | None, error: Exception | None) -> None:
+def _write_error_file(
+    path: Path, finding: JobFinding | None, error: Exception | None, first_end: Callable[[], float]
+) -> None:
     """As `torch.distributed.elastic.multiprocessing.errors.record` does, whose file is kept."""
     global _error_file
     if path.exists():
@@ -81,7 +91,8 @@ def _write_error_file(path: Path, finding: JobFinding | None, error: Exception |
         # A rank that has crashed has a file of its own, which says more.
         leads = not _CRASHED.search(finding.message) and _speaks_for_machine(finding)
         text = f"commcheck: {finding.message if leads else finding.headline}\n{text}"
-        when = (finding.time or when) - _BACKDATED if leads else time.time()
+        # torchrun's root cause is the failure in the earliest second. It times a killed rank's.
+        when = min(finding.time or math.inf, first_end()) - 1 if leads else time.time()
     details = {"py_callstack": text, "timestamp": str(int(when))}
     content = {"message": {"message": text.strip(), "extraInfo": details}}
     with contextlib.suppress(OSError):

@@ -134,6 +134,15 @@ def read_bytes(path: Path) -> bytes:
 
 
 def remove(*paths: Path) -> None:
+def is_record(path: Path) -> bool:
+    """Whether it is a file of `write_rank` or `write_verdict`, in any version."""
+    starts = tuple(b'{"format": "%s"' % kind.encode() for kind in (RANK_FORMAT, VERDICT_FORMAT))
+    try:
+        return not path.is_symlink() and read_bytes(path).startswith(starts)
+    except OSError:
+        return False
+
+
     for path in paths:
         with contextlib.suppress(OSError):
             path.unlink()

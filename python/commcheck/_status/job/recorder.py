@@ -39,12 +39,13 @@ current: RankRecorder | None = None
 class RankRecorder:
     def __init__(self, watcher: Watcher) -> None:
         global current
+        self._superseded = current._live if current else None  # it stays after a failure
         current = self
         self.guarded = False
         self.ready = threading.Event()  # the record will outlive the process
         self._watcher = watcher
         self._progress = Standstill()
-        self._live = runtime.LiveFiles(watcher.rank)
+        self._live: runtime.LiveFiles = runtime.LiveFiles(watcher.rank)
         self._reports = ReportWriter(watcher, self._live, self._record)
         self._workers: list[str] = []
         self._plain_wait: Answer = {}
@@ -100,7 +101,12 @@ class RankRecorder:
             self._reports.wake()
 
     def _write_error_file(self, deadline: Deadline) -> None:
-        error_output.before_exit(self.verdict, self.guarded, deadline)
+        error_output.before_exit(self.verdict, self.guarded, self._first_end, deadline)
+
+    def _first_end(self) -> float:
+        """A live record is written until its rank ends."""
+        records = self._reports.live_records().values()
+        return min([time.time(), *(each.time for each in records if each.status.is_gone)])
 
     def _complete(self, question: Question, answer: Answer) -> None:
         """The watcher calls it last."""
@@ -166,6 +172,8 @@ class RankRecorder:
             self._tick()
 
     def _tidy(self) -> None:
+        if self._superseded:
+            self._superseded.remove()
         if (stem := self._live.stem) and os.environ.get("LOCAL_RANK", "0") == "0":
             runtime.sweep(stem.parent, self._watcher.who)
         if not self._reports.always:

@@ -16,7 +16,7 @@ from commcheck._base import Deadline, Future, log, timings
 from commcheck._protocol import Question
 from commcheck._status import first_rank, polling
 from commcheck._status.diagnosis import RankStatus
-from commcheck._status.job import files, findings, runtime
+from commcheck._status.job import files, findings, retention, runtime
 from commcheck._status.job.assessment import assess
 from commcheck._status.job.files import RankFile
 from commcheck._status.job.model import FAULT, STALL, JobFinding, RankRecord
@@ -69,6 +69,7 @@ class ReportWriter:
         self._told: set[object] = set()  # the findings that have been dealt with
         self._at_death: Mapping[int, RankStatus] | None = None
         self._failed = False
+        self._is_to_prune = False
         self._due = threading.Event()
         self._asked = self._done = 0
         self._closed = False
@@ -111,6 +112,9 @@ class ReportWriter:
             asked = self._asked
             try:
                 self._update()
+                if self._is_to_prune:
+                    self._is_to_prune = False
+                    retention.prune(self.root)
             except Exception as error:
                 self._complain(error)
             self._done = asked
@@ -144,7 +148,7 @@ class ReportWriter:
                 self._write_verdict(news)
                 keep = FOR_GOOD if FOR_GOOD in self.reasons else rank
                 statuses = self._ask(Question(record=True, keep=keep, verdict=news[0]))
-        live = self._live_records() if self.reasons or statuses else {}
+        live = self.live_records() if self.reasons or statuses else {}
         if statuses:
             self._judge(with_live_records(records_of(statuses), live))
         if self.reasons:
@@ -179,7 +183,8 @@ class ReportWriter:
         seconds = timings.answer + watcher.world_size * timings.answer_per_rank
         return polling.look_for(watcher, others, question, {}, seconds, met=False)
 
-    def _live_records(self) -> dict[int, RankRecord]:
+    def live_records(self) -> dict[int, RankRecord]:
+        """Of the job's other ranks on this machine."""
         if (folder := self._live.folder) is None:
             return {}
         watcher = self._watcher
@@ -206,7 +211,9 @@ class ReportWriter:
 
     def _prepare(self, name: str) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)
-        self._folder.mkdir(0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self._folder.mkdir(0o700)
+            self._is_to_prune = not self.always  # a folder that the user has chosen is theirs
         self._written.add(path := self._folder / name)
         return path
 
