@@ -29,6 +29,7 @@ void bind_guard(py::module_ module) {
              if (const auto sum = self.sum(key)) return fields_of(*sum);
              return std::nullopt;
            })
+      .def("posted", &Ledger::posted)
       .def("agree", &Ledger::agree)
       .def("agreed", &Ledger::agreed)
       .def("wait_agreed", &Ledger::wait_agreed, py::call_guard<py::gil_scoped_release>());

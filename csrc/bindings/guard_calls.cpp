@@ -67,6 +67,7 @@ void bind_journal(py::module_& module) {
       .def(py::init<size_t>())
       .def("add", [](EntryRing& self, std::shared_ptr<CallKind> subject, uint64_t number,
                      State state) { return self.add(std::move(subject), number, state); })
+      .def("forget", &EntryRing::forget)
       .def("find", &EntryRing::find)
       .def("latest", &EntryRing::latest)
       .def("up_to", &EntryRing::up_to)

@@ -41,6 +41,10 @@ EntryPtr EntryRing::add(std::shared_ptr<const CallKind> subject, uint64_t number
   return entry;
 }
 
+void EntryRing::forget(const Numbering& sequence) {
+  const auto last = last_.extract(&sequence);  // freed only once the table is whole again
+}
+
 EntryPtr EntryRing::find(uint64_t key) const {
   for (size_t age = 1; age <= std::min(added_, ring_.size()); ++age) {
     const EntryPtr& entry = ring_[(added_ - age) % ring_.size()];

@@ -70,6 +70,9 @@ class EntryRing {
   // A `number` of 0 stands for the next one.
   EntryPtr add(std::shared_ptr<const CallKind> subject, uint64_t number, State state);
 
+  // Lets go of a sequence's last entry, once it has left the ring.
+  void forget(const Numbering& sequence);
+
   EntryPtr find(uint64_t key) const;
   // The oldest comes first in these.
   std::vector<EntryPtr> latest(size_t count) const;

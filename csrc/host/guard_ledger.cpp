@@ -107,6 +107,12 @@ std::optional<CallHashes> Ledger::sum(uint64_t key) const {
   return sum;
 }
 
+std::vector<bool> Ledger::posted(uint64_t key) const {
+  std::vector<bool> found;
+  for (const Slot* table : tables_) found.push_back(read(table, key).has_value());
+  return found;
+}
+
 // The required hash is part of the flag, because ranks may disagree on who the members are.
 void Ledger::agree(uint64_t key, uint64_t required_hash) {
   shared(key).agreed.store(key ^ required_hash);

@@ -44,6 +44,8 @@ class Ledger {
   int post(const CallHashes& hashes);
   // The merged hashes, if all are there and alike.
   std::optional<CallHashes> sum(uint64_t key) const;
+  // For each member, whether its hashes are there.
+  std::vector<bool> posted(uint64_t key) const;
 
   // Records that all ranks of the group have posted a call, and alike.
   void agree(uint64_t key, uint64_t required_hash);

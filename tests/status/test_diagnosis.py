@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+from commcheck._base import RUNNING, STOPPED, Identity
 from commcheck._status.diagnosis import Certainty, RankStatus, Wait, diagnose, unpack_wait
 
 SEEDS = range(500)
@@ -129,3 +130,15 @@ def test_a_wait_survives_packing():
     for stall, rank in views(late_ranks=1, swaps=0):
         unpacked = unpack_wait((wait := stall.waits[rank]).pack())
         assert unpacked._replace(needs=list(unpacked.needs)) == wait
+
+
+@pytest.mark.parametrize(("state", "culprits"), [(RUNNING, [2]), (None, [2]), (STOPPED, [1])])
+def test_a_silent_rank_whose_call_is_in_the_ledger_is_blamed_only_if_stopped(state, culprits):
+    wait = Wait("run", "group", 1, range(3), "call", "site", 10.0, Certainty.BLOCKED, posted=[0, 1])
+    who = Identity("host", 1, "machine", 0.0, 0.0, 0.0, "0")
+    statuses = {
+        0: RankStatus(answered=True, answer={"counts": {"run": {"group": 1}}, "wait": wait.pack()}),
+        1: RankStatus(who, state),
+        2: RankStatus(who, RUNNING),
+    }
+    assert diagnose([0], statuses).culprits == culprits

@@ -33,6 +33,7 @@ class Wait(NamedTuple):
     certainty: Certainty
     root: int | None = None  # if given, the only one of `needs` that it is sure to need
     failed: float = 0.0  # the seconds since the call has raised, if it has
+    posted: Sequence[int] = ()  # the ranks whose call its host's ledger has
 
     @property
     def call(self) -> tuple[str, str, int]:
@@ -85,19 +86,38 @@ class Diagnosis(NamedTuple):
 
 
 def holding_up(
-    number: int, counts: Mapping[int, int | None], statuses: Mapping[int, RankStatus]
+    number: int,
+    counts: Mapping[int, int | None],
+    statuses: Mapping[int, RankStatus],
+    posted: Mapping[int, bool],
 ) -> list[int]:
     """Those of the ranks of `counts` that keep call `number` from ending.
 
     A rank that is silent or dead may have made the call, so it is named only if no other can be.
+    `posted` says of some ranks whether a ledger has their call.
     """
     absent = [rank for rank, count in counts.items() if count is not None and count < number]
     silent = [
         rank
         for rank, count in counts.items()
         if count is None and rank in statuses and statuses[rank].who and not statuses[rank].answer
+        if not is_merely_slow(statuses[rank], posted.get(rank, False))
     ]
-    return sorted(absent + [rank for rank in silent if statuses[rank].state == STOPPED]) or silent
+    stopped = [rank for rank in silent if statuses[rank].state == STOPPED]
+    return sorted(absent + stopped) or [r for r in silent if posted.get(r) is False] or silent
+
+
+def is_merely_slow(status: RankStatus, has_posted: bool) -> bool:
+    """Whether it has made the call, and nothing but its silence speaks against it."""
+    return has_posted and not (status.answer or status.is_gone or status.state == STOPPED)
+
+
+def posted_calls(waits: Iterable[Wait]) -> dict[tuple[str, str, int], dict[int, bool]]:
+    """For each of their calls, `posted` as `holding_up` takes it."""
+    posted: dict[tuple[str, str, int], dict[int, bool]] = {}
+    for wait in waits:
+        posted.setdefault(wait.call, {}).update(dict.fromkeys(wait.posted, True))
+    return posted
 
 
 def diagnose(
@@ -119,6 +139,7 @@ def diagnose(
         and wait.seconds >= least_wait
         and wait.failed <= waited
     }
+    posted = posted_calls(filter(None, (status.wait for status in statuses.values())))
     blockers: dict[object, list[int]] = {}  # by the kind of wait, which thousands may share
     victims: dict[int, list[int]] = {}
     queue, seen = list(absent), set(absent)
@@ -128,7 +149,7 @@ def diagnose(
         if (key := _kind(wait)) not in blockers:
             call = wait.numbering, wait.sequence
             counts = {r: statuses[r].calls_made(*call) for r in wait.needs if r in statuses}
-            found = holding_up(wait.number, counts, statuses)
+            found = holding_up(wait.number, counts, statuses, posted[wait.call])
             blockers[key] = [r for r in found if r == wait.root] or found
             queue += [each for each in blockers[key] if each not in seen]
             seen.update(blockers[key])

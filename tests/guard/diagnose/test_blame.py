@@ -3,20 +3,20 @@
 import linecache
 import logging
 import os
-import random
 import re
 import signal
 import threading
 import time
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import commcheck
+import strikes
+from guard import late_arrivals
 from guard.helpers import caught, set_timings, total
-from waiting import wait_for
+from waiting import Flags, wait_for
 
 
 def total_on_a_thread(group):
@@ -170,45 +170,31 @@ def test_a_programs_own_handler_of_sigterm_is_left_alone(job):
     assert "SIGTERM" not in job.log
 
 
-def test_seeded_late_arrivals_among_eight_ranks(job):
-    """COMMCHECK_TEST_ARRIVALS sets the number of trials."""
-    trials, limit = int(os.environ.get("COMMCHECK_TEST_ARRIVALS", 6)), 0.5
-
-    def late_ranks(trial):
-        chance = random.Random(trial)
-        return set(chance.sample(range(8), chance.randint(1, 3)))
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_silent_rank_that_has_made_the_call_is_not_blamed(job, hosts):
+    """On two hosts, only rank 2 can vouch for rank 3."""
 
     def run(rank):
-        outcomes = []
-        for trial in range(trials):
-            job.meet(f"ready-{trial}", range(8))
-            group = dist.new_group(timeout=timedelta(seconds=60))
-            job.meet(f"connected-{trial}", range(8))
-            if rank in late_ranks(trial):
-                outcomes.append(None)
-                continue
-            time.sleep(random.Random(f"{trial} {rank}").uniform(0, limit / 10))
-            began, arrived, error = time.monotonic(), float("inf"), None
-            try:
-                work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-                arrived = time.monotonic()
-                work.wait()
-            except commcheck.MissingRankError as raised:
-                error = raised
-            outcomes.append((began, arrived, error))
-        job.meet("done", range(8))
-        return outcomes
+        flags = Flags(job.directory)
+        if rank == 3:
+            dist.all_reduce(torch.ones(1), async_op=True)
+        if rank in (1, 3):
+            flags.wait([] if rank == 3 else [3])
+            strikes.hold_the_gil(flags, str(rank))
+        flags.wait([1, 3])
+        error = caught(total)
+        job.meet("raised", [0, 2])
+        return error
 
-    timeout = 60 + 5 * trials
-    results = job.run(run, 8, hosts=2, limit=limit, warn_after=1000, timeout=timeout)
-    assert "deadlock" not in job.log
-    for trial in range(trials):
-        came = {rank: each[trial] for rank, each in enumerate(results) if each[trial]}
-        (blamed,) = {error.ranks for _, _, error in came.values()}
-        # A busy machine can make any rank late.
-        deadline = min(began for began, _, _ in came.values()) + limit
-        punctual = {rank for rank, (_, arrived, _) in came.items() if arrived < deadline}
-        assert late_ranks(trial) <= set(blamed) and not punctual & set(blamed), trial
+    first, _, second, _ = job.run(run, 4, hosts=hosts, limit=2, abandon=[1, 3])
+    assert first.ranks == second.ranks == (1,)
+    assert re.search("rank 3 .*unknown: it has made the call", str(first))
+
+
+def test_seeded_late_arrivals_among_eight_ranks(job):
+    """`bench/late_arrivals.py --guard` makes many more."""
+    results = late_arrivals.run(job, range(4), hosts=2)
+    assert not (results.split or results.innocent or results.unraised or results.deadlocks)
 
 
 def test_a_call_on_autograds_own_thread_is_located_at_the_backward_pass(job):

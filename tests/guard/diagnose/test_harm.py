@@ -4,7 +4,9 @@ import contextlib
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +14,7 @@ import torch.distributed as dist
 import commcheck
 from commcheck.testing import RanksFailed
 from guard.helpers import caught, group_on_unknown_backend, linger, signal_store, total
-from waiting import wait_for
+from waiting import has_ended, wait_for
 
 
 @pytest.mark.parametrize("backend", ["gloo", "unknown"])
@@ -112,6 +114,40 @@ def test_a_listener_thread_outlives_its_peer(job):
 
     (error,), _ = job.run(run)
     assert isinstance(error, RuntimeError)
+    assert not job.complaints
+
+
+def test_a_listener_thread_that_starts_after_its_peer_has_left(job):
+    def run(rank):
+        control = dist.new_group()
+        peer = psutil.Process(job.pid(1 - rank))
+        job.meet("connected", range(2))
+        if rank == 0:
+            wait_for(lambda: has_ended(peer))
+            return (
+                ThreadPoolExecutor().submit(caught, dist.recv, torch.ones(1), 1, control).result()
+            )
+
+    assert isinstance(job.run(run)[0], RuntimeError)
+    assert not job.complaints
+
+
+@pytest.mark.parametrize("leaves", ["without a word", "without the barrier"])
+def test_a_barrier_whose_handle_is_dropped_may_end_in_any_way(job, leaves):
+    def run(rank):
+        group = dist.new_group()
+        peer = psutil.Process(job.pid(1 - rank))
+        job.meet("connected", range(2))
+        if rank == 0:
+            dist.barrier(group, async_op=True)
+            job.mark("launched")
+            wait_for(lambda: has_ended(peer))
+            return linger()
+        job.await_marks("launched")
+        if leaves == "without a word":
+            os._exit(0)
+
+    job.run(run, may_die=[1])
     assert not job.complaints
 
 

@@ -15,7 +15,7 @@ from commcheck._status import Watcher
 from commcheck._torch.interception import dispatch
 
 # Raised whenever the hashes, messages or answers of the guards change.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class GuardPeers(NamedTuple):

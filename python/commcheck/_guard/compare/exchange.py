@@ -10,14 +10,14 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from commcheck._base import CommCheckError, Deadline, Future, log, timings
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.bootstrap import GuardPeers, Interrupted, find_guards
 from commcheck._guard.compare.relay import Relay
-from commcheck._guard.model.journal import Kind
+from commcheck._guard.model.journal import CallSequence, Kind
 from commcheck._guard.model.modes import modes
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from commcheck._status import Watcher
 
 _MOST_QUEUED = 8192
+_MOST_LEDGERS = 8192  # one for each set of ranks; any can be opened again
 _MESSAGES_A_SECOND = 500  # from all ranks together
 
 
@@ -43,6 +44,7 @@ class HashExchange:
         self._known: GuardPeers | None = None
         self._ledgers: dict[tuple[int, ...], tuple[native.Ledger, int]] = {}
         self._own: native.Ledger | None = None
+        self._of_host: native.Ledger | None = None
         self._early: collections.deque[Entry] = collections.deque(maxlen=_MOST_QUEUED)
         self._outbox: collections.deque[Entry] = collections.deque(maxlen=_MOST_QUEUED)
         self._awaited: dict[int, native.Ledger] = {}  # by key
@@ -85,6 +87,14 @@ class HashExchange:
             seconds > 0 and ledger.wait_agreed(key, required_hash, seconds)
         )
 
+    def posted(self, key: int) -> dict[int, bool]:
+        """For each rank on this host, whether its hashes of a call are in the ledger."""
+        if (known := self._known) is None or known.rounds is None:
+            return {}
+        if self._of_host is None:
+            self._of_host = native.Ledger(known.rounds, list(known.neighbours.values()), False)
+        return dict(zip(known.neighbours, self._of_host.posted(key), strict=True))
+
     def spans_hosts(self) -> bool:
         return bool(self._listener or self._relaying) and not self._stop.is_set()
 
@@ -115,6 +125,16 @@ class HashExchange:
             if self._listener or self._relaying:
                 self._watcher.client.run(self._release_keys)
 
+    def release_memory(self, sequences: Iterable[CallSequence]) -> None:
+        """After `close`. The segment must not wait for the collector, which may never come."""
+        if known := self._known:
+            self._known = known._replace(rounds=None, neighbours={})
+        self._ledgers.clear()
+        self._awaited.clear()
+        self._of_host = None
+        for sequence in sequences:
+            sequence.ledger = None
+
     def _release_keys(self, store: Connection) -> None:
         """Messages may reach a rank that has closed, so the last one empties all mailboxes."""
         key = f"guard/{self.run}/closed"
@@ -126,12 +146,17 @@ class HashExchange:
     def _ledger_of(self, entry: Entry) -> native.Ledger | None:
         if self._known is None:
             return None
-        ledger, _ = self._ledgers.get(tuple(entry.ranks)) or self._open(self._known, entry)
+        ledger, _ = self._open(self._known, entry)
         if entry.sequence.kind is not Kind.NEW_GROUPS:  # there each call has members of its own
             entry.sequence.ledger = ledger
         return ledger
 
     def _open(self, known: GuardPeers, entry: Entry) -> tuple[native.Ledger, int]:
+        """Also returns the number of its ranks."""
+        if opened := self._ledgers.get(tuple(entry.ranks)):
+            return opened
+        if len(self._ledgers) >= _MOST_LEDGERS:
+            self._ledgers.clear()
         ranks = entry.ranks if self._watcher.rank in entry.ranks else [self._watcher.rank]
         members = sorted(known.neighbours[rank] for rank in ranks if rank in known.neighbours)
         if known.rounds is None:
@@ -167,16 +192,16 @@ class HashExchange:
                 while not self._stop.is_set() and not self._watcher.client.lost:
                     self._due.wait(self.interval)
                     self._due.clear()
-                    self._dispatch(store)
+                    self._dispatch(store, known)
                     if self._relay is not None:
                         self._relay.flush()
 
-    def _dispatch(self, store: Connection) -> None:
+    def _dispatch(self, store: Connection, known: GuardPeers) -> None:
         """Sends this host's complete calls to the first ranks of their groups."""
         messages: dict[int, list[tally.Share]] = {}
         for _ in range(len(self._outbox)):
             entry = self._outbox.popleft()
-            ledger, present = self._ledgers[tuple(entry.ranks)]
+            ledger, present = self._open(known, entry)
             if hashes := ledger.sum(entry.key):
                 self._awaited[hashes[0]] = ledger
                 # Ranks that disagree on a new group's members must still be compared.

@@ -39,6 +39,9 @@ class SharedState:
     def is_agreed(self, entry: Entry) -> bool:
         return self._exchange.agreed(entry)
 
+    def posted(self, key: int) -> dict[int, bool]:
+        return self._exchange.posted(key)
+
     def probe(self) -> None:
         """Finds out whether silence is the store's. If so, nothing is asked until it answers."""
         if not self.trouble:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from commcheck._guard.compare.shared_state import SharedState
 
 _UNGUARDED = "unknown: it has no guard"
+_SLOW = "unknown: it has made the call, but has not answered in time"
 _TIMED_OUT = re.compile(r"timed out", re.I)
 
 
@@ -63,7 +64,17 @@ class CallSnapshot:
                 retried = refused and record["number"] > self.counts[rank] and rank not in self.gone
                 if record["sequence"] == name and not retried:
                     self.records.setdefault(record["number"], {})[rank] = record
-        self.missing = [rank for rank in entry.ranks if self.counts.get(rank, 0) < entry.number]
+        self._posted: dict[int, bool] = {}  # as the ledgers of the hosts that have answered say
+        for account in accounts.values():
+            for rank, is_there in account["posted"]:
+                self._posted[rank] = is_there or self._posted.get(rank, False)
+        unconfirmed = [rank for rank in entry.ranks if self.counts.get(rank, 0) < entry.number]
+        self.slow = {  # they have made the call, but have not answered
+            rank
+            for rank in statuses.keys() & unconfirmed
+            if diagnosis.is_merely_slow(statuses[rank], self._posted.get(rank, False))
+        }
+        self.missing = [rank for rank in unconfirmed if rank not in self.slow]
 
     def holding_up(self) -> list[int]:
         """The ranks that keep the call from finishing, as far as that can be known."""
@@ -73,8 +84,10 @@ class CallSnapshot:
         if state not in (State.PENDING, State.CUT_OFF):
             return []
         counts = {rank: self.counts.get(rank) for rank in self.missing}
-        absent = diagnosis.holding_up(entry.number, counts, self.statuses)
-        if state is State.PENDING or (absent and _TIMED_OUT.search(entry.error or "")):
+        absent = diagnosis.holding_up(entry.number, counts, self.statuses, self._posted)
+        # The first rank to time out closes its connections.
+        errors = [entry.error, *(r["error"] for r in self.records.get(entry.number, {}).values())]
+        if state is State.PENDING or (absent and any(_TIMED_OUT.search(e or "") for e in errors)):
             return absent
         # A connection has closed.
         gone = [rank for rank in entry.ranks if rank in self.gone]
@@ -126,7 +139,9 @@ class CallSnapshot:
                 statuses[rank] = status._replace(exit_reason=_UNGUARDED, answer={})
         present = self.records.get(entry.number, {})
         roll = {rank: record["site"] for rank, record in present.items()}
-        suspects = list(dict.fromkeys([*absent, *self.missing]))
+        for rank in self.slow:
+            statuses[rank] = statuses[rank]._replace(exit_reason=_SLOW)
+        suspects = list(dict.fromkeys([*absent, *self.missing, *sorted(self.slow)]))
         stall = Stall(title(entry), self.waited, roll, suspects, holding_up=absent)
         return self._with_last_pairing(write_report(stall, statuses))
 

@@ -12,6 +12,7 @@ from commcheck._base import CommCheckError, log, name_ranks, stacks
 from commcheck._guard.compare.shared_state import SharedState
 from commcheck._guard.model.journal import CallSequence, Journal
 from commcheck._guard.model.modes import modes
+from commcheck._guard.model.retirement import Retirement, has_forgotten
 from commcheck._guard.model.sites import is_users
 from commcheck._native.guard import Entry
 from commcheck._status import findings, first_rank
@@ -19,6 +20,7 @@ from commcheck._store import StoreLost
 from commcheck._torch.interception import forget_routes
 
 _BYPASSED = "only some ranks make calls on the backend object, which the guard cannot count"
+_FORGOTTEN = "another rank has destroyed it long ago"
 _APART = "the ranks started their guards at different points of the program"
 
 
@@ -27,6 +29,7 @@ class Coverage:
         self.off = ""  # why nothing is checked any more
         self.loose_receiver = False  # whether this rank has received a message without a record
         self.ran_ahead = False  # whether it has finished a call before all guards had started
+        self.retirement = Retirement(journal)
         self._started_late = started_late  # after init_process_group
         self._journal = journal
         self._shared = shared
@@ -87,6 +90,7 @@ class Coverage:
                 for collectives in sequences
                 if collectives.bypassed
             },
+            "forgotten": self.retirement.forgotten,
             "loose": self.loose_receiver,
             "ran_ahead": self.ran_ahead,
             "started_late": self._started_late,
@@ -112,6 +116,8 @@ class Coverage:
         for each in accounts.values():
             if reason := each["unchecked"].get(collectives.name):
                 self.stand_down(collectives, reason)
+            elif has_forgotten(each["forgotten"], collectives):
+                self.stand_down(collectives, _FORGOTTEN)
         return bool(self.off or collectives.unchecked)
 
     def lacks_digests(self, entry: Entry, accounts: Mapping[int, dict[str, Any]]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
+from collections.abc import Collection
 from typing import NoReturn
 
 from commcheck._base import clock, fail_at_exit, log, name_exception, on_main_thread
@@ -16,7 +17,7 @@ from commcheck._status import error_output, findings
 from commcheck._torch.interception import forget_routes
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class LastingFault:
     """A fault that has made a sequence of calls unusable on this rank."""
 
@@ -42,6 +43,8 @@ class FaultDelivery:
         self.latest: GroupFault | None = None
         self.lasting: list[LastingFault] = []
         self.expected = ""  # the text of a fault by which a thread merely learns of a peer's end
+        self._last_news = 0.0  # when a fault was last noted or raised
+        self._has_misled = False  # by a fault that is forgotten
         self._rank = rank
         self._logged: set[str] = set()
         self._lock = threading.Lock()
@@ -64,9 +67,28 @@ class FaultDelivery:
                 sequence.calls.fault = fault
             if entry:
                 entry.fault, entry.settled = fault, True
-            self.latest = fault
+            self.latest, self._last_news = fault, clock.now()
         self._record(fault)
         forget_routes()  # they do not look for faults
+
+    def tell(self, sequence: str, last_call: float) -> tuple[GroupFault | None, bool]:
+        """The fault that may explain a peer's call in `sequence`, and whether it is in the past.
+
+        It is if it is another group's, and this rank has gone on to the call begun at `last_call`.
+        """
+        group = "/".join(sequence.split("/")[:2])
+        related = [each for each in self.lasting if each.sequence.collectives.name == group]
+        if lasting := [each for each in related if each.sequence.name == sequence] or related:
+            return lasting[-1].fault, False
+        return self.latest, last_call > self._last_news
+
+    def forget(self, sequences: Collection[CallSequence]) -> None:
+        """Their groups are gone. A disagreement stays until a call has raised it."""
+        unheard = self.undelivered
+        with self._lock:
+            past = [e for e in self.lasting if e.sequence in sequences and e.fault is not unheard]
+            self.lasting = [each for each in self.lasting if each not in past]
+        self._settle(past)
 
     def check(
         self, sequence: CallSequence, entry: Entry | None = None, cause: Exception | None = None
@@ -83,9 +105,10 @@ class FaultDelivery:
     def deliver(
         self, fault: GroupFault, entry: Entry | None = None, cause: Exception | None = None
     ) -> NoReturn:
+        self._last_news = clock.now()
         for each in self.lasting:
             if each.fault is fault:
-                each.raised = True
+                each.raised = each.sequence.has_raised = True
                 each.raised_in_call |= bool(entry and each.entry and entry.key == each.entry.key)
         error = fault.error()
         if cause is None:
@@ -114,11 +137,15 @@ class FaultDelivery:
         if fault.verdict.message != self.expected:
             findings.fault(fault.error(), fault.sequence.removesuffix("/digests"), fault.number)
 
-    def close(self) -> None:
-        for each in self.lasting:
+    def _settle(self, faults: Collection[LastingFault]) -> None:
+        for each in faults:
             if not each.raised:
                 self.log(each.fault)
-        if any(each.may_have_misled(self._rank) for each in self.lasting):
+            self._has_misled |= each.may_have_misled(self._rank)
+
+    def close(self) -> None:
+        self._settle(self.lasting)
+        if self._has_misled:
             if getattr(sys, "last_value", None) is None:
                 text = "will not exit with status 0, because a wrong value may have been used"
                 log.write(f"commcheck guard: rank {self._rank} {text}")

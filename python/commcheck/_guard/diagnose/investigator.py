@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -20,7 +19,15 @@ from commcheck._guard.diagnose.coverage import Coverage
 from commcheck._guard.diagnose.delivery import FaultDelivery
 from commcheck._guard.diagnose.waits import Waits, is_symmetric
 from commcheck._guard.model.fault import GroupFault, unpack_fault
-from commcheck._guard.model.journal import CallSequence, Journal, Kind, is_withdrawn, record, title
+from commcheck._guard.model.journal import (
+    CallSequence,
+    Journal,
+    Kind,
+    base_of,
+    is_withdrawn,
+    record,
+    title,
+)
 from commcheck._native import host
 from commcheck._native.guard import Entry, State
 from commcheck._protocol import MISMATCH, MISSING, TIE, Question, Verdict
@@ -61,7 +68,9 @@ class Investigator:
             self._adopt(fault)
         numbering = f"guard {self._shared.run or self._shared.epoch}"
         # Before the counts: a rank that is blocked adds no call.
-        wait = self._waits.describe(numbering, self._coverage.has_exact_counts())
+        wait = self._waits.describe(
+            numbering, self._coverage.has_exact_counts(), self._shared.posted
+        )
         call = (asked["sequence"], asked["number"]) if asked else ("",) if question else ()
         account = answer["guard"] = self._account(*call)
         if self._coverage.off:
@@ -104,15 +113,19 @@ class Investigator:
         snapshot = self.take_snapshot(entry, patience)
         if self._is_judged(entry) or self._find_disagreement(snapshot):
             return snapshot
-        if absent := self._at_fault(snapshot, overdue):
-            present = (snapshot.accounts.keys() & entry.ranks) - {*absent}
+        absent = self._at_fault(snapshot, overdue)
+        if absent and not overdue and self._waits.is_unheeded(entry):
+            entry.settled = True
+        elif absent:
+            present = ((snapshot.accounts.keys() & entry.ranks) | snapshot.slow) - {*absent}
             verdict = snapshot.with_history(snapshot.report(absent))
             self._announce(entry, verdict, present, quiet=self._may_be_expected(snapshot, absent))
         elif entry.state is State.CUT_OFF and (trouble := self._shared.trouble):
             verdict = report_store_loss(title(entry), self._watcher, entry.ranks, trouble)
             self._announce(entry, verdict, (), quiet=self._may_be_expected(snapshot, verdict.ranks))
         elif not snapshot.missing:
-            entry.settled = True
+            if not snapshot.slow:  # whose records are yet to be compared
+                entry.settled = True
         elif entry.held and entry.sequence.kind is Kind.MESSAGES and snapshot.has_loose_receiver():
             entry.sequence.collectives.loose_peers.update(snapshot.missing)
         elif entry.held and self._may_finish_without(snapshot):
@@ -157,7 +170,7 @@ class Investigator:
                 cut_off = entry.state is State.CUT_OFF or (
                     status.is_gone and not made and entry.state in (State.PENDING, State.UNSEEN)
                 )
-                if fault and self._concerns(fault, entry, cut_off):
+                if fault and self._concerns(fault, entry, cut_off and not account["has_gone_on"]):
                     self._adopt(fault, entry if cut_off else None)
             elif account or not self._is_current(status):
                 statuses[rank] = RankStatus()
@@ -200,10 +213,7 @@ class Investigator:
 
     def _may_be_expected(self, snapshot: CallSnapshot, absent: Collection[int]) -> bool:
         """A thread that listens for messages learns of its peer's end through an error."""
-        entry, calling = snapshot.entry, threading.current_thread()
-        is_listener = entry.key in self._waits.on_other_threads.copy() or (
-            calling is not threading.main_thread() and calling.name != "commcheck"
-        )
+        is_listener = snapshot.entry.key in self._waits.on_other_threads.copy()
         exit_reasons = {snapshot.statuses[rank].exit_reason for rank in absent}
         return is_listener and exit_reasons <= {"exited", "destroyed its process group"}
 
@@ -271,10 +281,19 @@ class Investigator:
         return fault
 
     def _account(self, name: str | None = None, number: int = 0) -> dict[str, Any]:
-        latest, sequences = self._faults.latest, self._journal.sequences.copy()
+        sequences = self._journal.sequences.copy()
         names = name, name and name.removesuffix("/digests")
         count = {each: s.count for each, s in sequences.items() if name is None or each in names}
-        facts = {"count": count, "fault": latest and latest.pack(), **self._run_id()}
+        calls = [e.started for e in self._journal.latest(8) if e.sequence.calls is e.sequence]
+        fault, has_gone_on = self._faults.tell(name or "", max(calls, default=0.0))
+        posted = self._shared.posted(base_of(name) + number) if name else {}
+        facts = {
+            "count": count,
+            "fault": fault and fault.pack(),
+            "has_gone_on": has_gone_on,
+            "posted": list(posted.items()),
+            **self._run_id(),
+        }
         return self._journal.account(name, number) | self._coverage.account() | facts
 
     def _ask(

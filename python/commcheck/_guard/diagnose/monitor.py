@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
+import weakref
 from typing import Protocol
 
 from commcheck._base import Deadline, clock, settings, start_thread, timings
@@ -12,6 +13,7 @@ from commcheck._comm import usual_timeout, usual_warn_after
 from commcheck._guard.compare import tally
 from commcheck._guard.compare.exchange import HashExchange
 from commcheck._guard.compare.shared_state import SharedState
+from commcheck._guard.diagnose import abandoned
 from commcheck._guard.diagnose.absences import Absences
 from commcheck._guard.diagnose.call_snapshot import CallSnapshot
 from commcheck._guard.diagnose.census import Census
@@ -90,7 +92,8 @@ class Monitor:
         self._unblocker = Unblocker(shared.watcher.rank, journal, faults, works)
         self._settings = settings.read()
         self._watches: dict[CallSequence, _Watch] = {}
-        self._turns: dict[str, int] = {}
+        self._turns: weakref.WeakKeyDictionary[CallSequence, dict[str, int]]
+        self._turns = weakref.WeakKeyDictionary()
         self._crossings: set[tuple[int, ...]] = set()
         self._last_watched = 0.0
         self._stopping = False
@@ -139,6 +142,9 @@ class Monitor:
         if self._faults.lasting:
             self._works.abandon()
             self._unblocker.tick()
+        abandoned.release()
+        if forgotten := self._coverage.retirement.forget_oldest():
+            self._faults.forget(set(forgotten))
         if self._coverage.off:
             return
         self.census.tick()
@@ -289,7 +295,8 @@ class Monitor:
         # A rank that is done with the call, or has only just come, would not warn for the others.
         may_warn = late and entry.state is not State.DONE
         duty = f"{entry.sequence.base}/{'late-turn' if may_warn else 'turn'}"
-        won, self._turns[duty] = self._shared.take_turn(duty, self._turns.get(duty, 0))
+        turns = self._turns.setdefault(entry.sequence, {})
+        won, turns[duty] = self._shared.take_turn(duty, turns.get(duty, 0))
         return won
 
 

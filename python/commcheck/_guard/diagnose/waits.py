@@ -10,12 +10,12 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from commcheck._base import clock, frame_of, main_frame, on_main_thread, stacks, timings
-from commcheck._guard.model.journal import Journal, Kind, title
+from commcheck._guard.model.journal import Journal, Kind, is_given_up, title
 from commcheck._native.guard import Entry, Followed, State, StepClock
 from commcheck._status import Certainty, Wait
 from commcheck._torch.interception import may_wait_for_collective, runs_rpc
@@ -62,7 +62,7 @@ class Waits:
     @contextlib.contextmanager
     def awaiting(self, entry: Entry) -> Iterator[None]:
         if not on_main_thread():
-            self.on_other_threads.append(entry.key)
+            self.note_thread(entry)
             yield
             return
         self.current = Waiting(entry, clock.now())
@@ -72,6 +72,11 @@ class Waits:
         finally:
             self.current = None
 
+    def note_thread(self, entry: Entry) -> None:
+        """For a thread of the program's that waits for the call, or has its error."""
+        if not on_main_thread():
+            self.on_other_threads.append(entry.key)
+
     def note_poll(self, entry: Entry) -> None:
         """Of several calls that are polled in turn, the first is kept."""
         now, polled = clock.now(), self.polled()
@@ -80,11 +85,20 @@ class Waits:
 
     def note_failure(self, entry: Entry) -> None:
         """Peers fail with it, and must not take this rank for the cause."""
-        self._failed = Waiting(entry, entry.started, clock.now())
+        if not is_given_up(entry):
+            self._failed = Waiting(entry, entry.started, clock.now())
+
+    def is_unheeded(self, entry: Entry) -> bool:
+        """Whether it is a barrier whose handle is dropped. Nothing depends on how that ends."""
+        if entry.description.fields["call"] != "barrier" or self.has_callbacks:
+            return False
+        own = [each for each in self._followed.copy().values() if each.entry.key == entry.key]
+        return entry.site.direct and any(map(has_no_handle, own))
 
     def polled(self) -> Waiting | None:
         polled = _if_recent(self._polled)
-        return polled if polled and polled.entry.state is not State.DONE else None
+        is_over = not polled or polled.entry.state is State.DONE or is_given_up(polled.entry)
+        return None if is_over else polled
 
     def blocked(self) -> Waiting | None:
         """The call that the main thread is in, in Python or in C++."""
@@ -95,9 +109,13 @@ class Waits:
             return None
         entries = [each.entry for each in self._followed.copy().values() if not each.opaque]
         pending = [e for e in [*entries, *self._journal.latest(1)] if e.state is State.PENDING]
-        return Waiting(pending[0], pending[0].started) if pending else None
+        return next(
+            (Waiting(each, each.started) for each in pending if not is_given_up(each)), None
+        )
 
-    def describe(self, numbering: str, may_be_certain: bool) -> Wait | None:
+    def describe(
+        self, numbering: str, may_be_certain: bool, posted: Callable[[int], Mapping[int, bool]]
+    ) -> Wait | None:
         certainty = Certainty.BLOCKED
         if (waiting := self.current) and may_be_certain and self._is_certain(waiting.entry):
             certainty = Certainty.CERTAIN
@@ -112,9 +130,9 @@ class Waits:
         call = numbering, entry.sequence.name, entry.number
         root = _only_one_needed(entry, self._rank)
         failed = clock.now() - waiting.last if waiting is self._failed else 0.0
-        return Wait(
-            *call, _needs(entry), title(entry), entry.site.text, seconds, certainty, root, failed
-        )
+        present = [rank for rank, is_there in posted(entry.key).items() if is_there]
+        where = title(entry), entry.site.text
+        return Wait(*call, _needs(entry), *where, seconds, certainty, root, failed, present)
 
     def _just_failed(self) -> Waiting | None:
         failed, latest = _if_recent(self._failed), self._journal.latest(1)
@@ -122,9 +140,10 @@ class Waits:
 
     def _launched(self) -> Waiting | None:
         """A call whose end is unseen holds up the device, and so sooner or later the program."""
-        unseen = [entry for entry in self.unconfirmed if entry.state is State.UNSEEN]
+        unconfirmed = [entry for entry in self.unconfirmed if not is_given_up(entry)]
+        unseen = [entry for entry in unconfirmed if entry.state is State.UNSEEN]
         if not unseen and (frame := main_frame()) and _may_wait_indirectly(frame):
-            pending = [entry for entry in self.unconfirmed if entry.state is State.PENDING]
+            pending = [entry for entry in unconfirmed if entry.state is State.PENDING]
             unseen = [entry for entry in pending if entry.sequence.kind is Kind.COLLECTIVES]
         oldest = min(unseen, key=lambda entry: entry.started, default=None)
         return Waiting(oldest, oldest.started) if oldest else None
@@ -140,6 +159,10 @@ class Waits:
     def _expects_callback(self, awaited: Entry) -> bool:
         others = [each for each in self._followed.copy().values() if each.entry.key != awaited.key]
         return self.has_callbacks and not all(each.opaque for each in others)
+
+
+def has_no_handle(followed: Followed) -> bool:
+    return sys.getrefcount(followed.work) <= 2  # the guard has it, and so has this expression
 
 
 def is_in_guard(innermost: FrameType) -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import re
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from commcheck._base import clock, name_exception, timings
-from commcheck._guard.diagnose.waits import Waits
+from commcheck._guard.diagnose import abandoned
+from commcheck._guard.diagnose.waits import Waits, has_no_handle
 from commcheck._guard.model.journal import Journal, Kind
 from commcheck._native import guard as native
 from commcheck._native.guard import Entry, Followed, State
@@ -42,6 +41,8 @@ class Works(native.WorkTable):
             self._journal.refresh(entry)
         elif entry.state is State.UNSEEN:
             entry.state = State.PENDING
+        if limit:
+            self.waits.note_thread(entry)
         with self.waits.timed() if limit else self.waits.awaiting(entry):
             finished = self._wait_in_slices(followed, check, limit)
         if entry.fault:  # the call has finished, but its result is wrong
@@ -54,7 +55,7 @@ class Works(native.WorkTable):
     def review(self) -> None:
         """Learns the fate of works that are waited for in C++, or never, and lets go of them."""
         for key, followed in self.followed.copy().items():
-            if followed.opaque:
+            if followed.opaque or followed.entry.error:
                 if _is_dropped(followed):
                     self.followed.pop(key, None)
             elif plain_is_completed(followed.work):
@@ -67,11 +68,11 @@ class Works(native.WorkTable):
                     self.followed.pop(key, None)
 
     def abandon(self) -> None:
-        """Gloo's destructor waits for a stuck work, so after a fault its group is never freed."""
+        """After a fault, so that destroying the group does not wait for its works."""
         for followed in self._stuck():
             if not followed.abandoned:
                 followed.abandoned = True  # it stays followed, so that a later wait gets the fault
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((followed.work, followed.group())))
+                abandoned.keep(followed.group(), followed.work)
 
     def close(self) -> None:
         """Lets the guard's callbacks run. One that ran as the interpreter ends would abort it."""
@@ -98,10 +99,13 @@ class Works(native.WorkTable):
         entry.error = name_exception(error)
         expected = entry.timeout == float("inf")
         entry.state = State.CUT_OFF if is_cut_off(error) and not expected else State.DONE
-        entry.settled = entry.fault is not None or (
-            expected and entry.sequence.kind is Kind.MESSAGES
+        unheeded = self.waits.is_unheeded(entry)
+        entry.settled = (
+            entry.fault is not None
+            or unheeded
+            or (expected and entry.sequence.kind is Kind.MESSAGES)
         )
-        if entry.state is State.CUT_OFF:
+        if entry.state is State.CUT_OFF and not unheeded:
             self.waits.note_failure(entry)
         self._journal.refresh(entry)
 
@@ -133,6 +137,4 @@ def is_cut_off(error: Exception) -> bool:
 
 def _is_dropped(followed: Followed) -> bool:
     """Whether the program has let go of the work. Just after the launch, only C++ has it."""
-    return (
-        sys.getrefcount(followed.work) <= 2 and clock.now() > followed.since + timings.work_handover
-    )
+    return has_no_handle(followed) and clock.now() > followed.since + timings.work_handover

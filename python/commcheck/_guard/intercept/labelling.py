@@ -26,7 +26,7 @@ def label(guard: RankGuard, call: Dispatched, site: Site) -> tuple[Site, Labelle
     carried = labeller and labeller(tensors[0])
     if not labeller and call.call == "broadcast" and tensors[0].dtype is torch.int64:
         carried = named(OBJECT, "")  # it could be taken for the sizes of objects
-    site = site.carrying(carried).on_group(guard.made_at.get(call.group.group_name, ""))
+    site = site.carrying(carried).on_group(guard.made_at.get(call.group, ""))
     return site, labeller and functools.partial(_contained, guard, labeller)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import time
@@ -50,7 +51,7 @@ class RankGuard:
     def __init__(self, watcher: Watcher, epoch: int, started_late: bool) -> None:
         self.rank = watcher.rank
         self.groups: dict[int, Group] = {}  # by the id of the process group
-        self.made_at: dict[str, str] = {}  # the line of each subgroup, by its name
+        self.made_at = weakref.WeakKeyDictionary[object, str]()  # the line of each subgroup
         self.journal = Journal()
         self.faults = FaultDelivery(watcher.rank)
         self.works = Works(self.journal, watcher.rank)
@@ -94,6 +95,7 @@ class RankGuard:
         self.contained(self.monitor.close)()
         self.contained(self.works.close)()
         self.exchange.close()
+        self.exchange.release_memory(self.journal.sequences.copy().values())
         self.groups.clear()
 
     def _last_checks(self) -> None:
@@ -126,7 +128,8 @@ class RankGuard:
         group = Group(process_group, self.journal)
         if SIMULATED_BACKENDS.intersection(group.backends.values()):
             return None
-        weakref.finalize(process_group, _drop_group, self.groups, id(process_group))
+        freed = self.coverage.retirement.freed
+        weakref.finalize(process_group, _drop_group, self.groups, id(process_group), freed)
         return self.groups.setdefault(id(process_group), group)
 
     def number(
@@ -195,6 +198,7 @@ class RankGuard:
 
     def explain(self, entry: Entry, error: Exception) -> None:
         """Raises in place of a backend's error, if another rank is the cause."""
+        self.works.waits.note_thread(entry)
         self.works.note_error(entry, error)
         if entry.state is not State.CUT_OFF:
             counted = entry.sequence.kind in (Kind.COLLECTIVES, Kind.MESSAGES)
@@ -245,7 +249,7 @@ class RankGuard:
             raise
         entry.state = State.DONE
         if has_peers:
-            self.made_at[new.name] = site.place.partition(" ")[0]
+            self.made_at[created[0]] = site.place.partition(" ")[0]
         return created
 
     def note_checked_call(self, name: str, process_group: Any, site: Site) -> None:
@@ -296,7 +300,8 @@ def _contain(coverage: Coverage, step: Callable[..., None], *arguments: Any) -> 
             raise
 
 
-def _drop_group(groups: dict[int, Group], key: int) -> None:
+def _drop_group(groups: dict[int, Group], key: int, freed: collections.deque[str]) -> None:
     """Another group may get its id."""
     forget_routes()
-    groups.pop(key, None)
+    if group := groups.pop(key, None):
+        freed.append(group.name)

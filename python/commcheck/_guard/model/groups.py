@@ -48,6 +48,7 @@ class Group:
         sequence = self._journal.sequence(name, Kind.COLLECTIVES, self.ranks, self._where)
         if sequence.group is not self.reference:  # a destroyed group may have had the same name
             sequence.group, sequence.backend, sequence.fault = self.reference, backend, None
+            sequence.has_raised = False
         reader = backend
         if backend == "gloo" and device != "cpu":
             reader = "gloo, through a copy"

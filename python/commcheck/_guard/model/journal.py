@@ -37,15 +37,16 @@ _CROSSABLE = (Kind.COLLECTIVES, Kind.NEW_GROUPS)
 
 
 class CallSequence(native.Numbering):
-    """A sequence of calls. It outlives its group, because a later group may get the same name."""
+    """A sequence of calls. It outlives its group for a while: see `Retirement`."""
 
     def __init__(self, name: str, kind: Kind, ranks: Sequence[int], where: str = "") -> None:
-        super().__init__(fingerprint(name) >> 1)
+        super().__init__(base_of(name))
         self.name = name
         self.kind = kind
         self.ranks = ranks
         self.where = where  # for titles
         self.fault: GroupFault | None = None
+        self.has_raised = False  # whether the program has got that fault
         self.calls = self  # the sequence that digests or rivals are of
         self.digests: CallSequence | None = None
         self.turn = threading.RLock()  # from a message's numbering to its launch
@@ -79,6 +80,11 @@ class CallSequence(native.Numbering):
         return native.CallKind(self, self.ranks, description, site, *hashes, label, logged)
 
 
+def base_of(name: str) -> int:
+    """A call's key is this and its number."""
+    return fingerprint(name) >> 1
+
+
 def label_key(required_hash: int, label_hash: int) -> int:
     """Only calls with equal arguments can be taken for each other."""
     return (required_hash ^ label_hash) % 2**32
@@ -91,6 +97,11 @@ def title(entry: Entry) -> str:
 def is_withdrawn(entry: Entry) -> bool:
     """Whether the backend has refused it, and no later call has taken its number yet."""
     return bool(entry.error) and not entry.launched and entry.number > entry.sequence.count
+
+
+def is_given_up(entry: Entry) -> bool:
+    """Whether the program has had an error for it, although the backend may still be at it."""
+    return entry.sequence.calls.has_raised or bool(entry.fault and entry.fault.usable)
 
 
 def _locate(entry: Entry) -> str:

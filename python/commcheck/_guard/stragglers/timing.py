@@ -53,7 +53,7 @@ class StepTiming:
         self._profiler = Profiler(works.steps)
         is_first = shared.watcher.rank == 0
         self._detector = Detector(shared, works.steps, self._pace) if is_first else None
-        self._symmetric: set[CallSequence] = set()  # those with a call that has no root
+        self._symmetric = weakref.WeakSet[CallSequence]()  # those with a call that has no root
         self._local = threading.local()  # the span of a launch
         self._pass = -1  # the last backward pass whose end is timed
         self._buckets: list[Entry] = []  # the calls that DDP waits for there

@@ -17,7 +17,14 @@ from commcheck._status.absence_report import (
     table_of_ranks,
     write_report,
 )
-from commcheck._status.diagnosis import Certainty, RankStatus, Wait, diagnose, holding_up
+from commcheck._status.diagnosis import (
+    Certainty,
+    RankStatus,
+    Wait,
+    diagnose,
+    holding_up,
+    posted_calls,
+)
 from commcheck._status.job import lateness, model
 from commcheck._status.job.model import FAULT, STALL, JobFinding, JobReport, RankRecord
 from commcheck._status.job.progress import PLAIN
@@ -228,7 +235,8 @@ def _stall(
 ) -> JobFinding | None:
     members = [rank for rank in wait.needs if rank in statuses]
     counts = {rank: statuses[rank].calls_made(wait.numbering, wait.sequence) for rank in members}
-    absent = holding_up(wait.number, counts, statuses) or [
+    posted = posted_calls([wait, *waits.values()])[wait.call]
+    absent = holding_up(wait.number, counts, statuses, posted) or [
         rank for rank in members if counts[rank] is None and not statuses[rank].joined
     ]
     present = {rank: each for rank, each in waits.items() if each.call == wait.call}
@@ -279,7 +287,8 @@ def _activity(record: RankRecord, ended: bool) -> str:
         return "unknown: there is no record of it" if status.joined else describe_rank(status)
     last = f"its last call was {c[-1].title} at {c[-1].site}" if (c := record.calls) else ""
     stack = record.stack
-    if status.answered or status.exit_reason:
+    # It may have been stopped just after its answer.
+    if (status.answered and status.state != STOPPED) or status.exit_reason:
         if (wait := status.wait) and wait.certainty is not Certainty.POSSIBLE:
             doing = f"waiting in {wait.title}"
         else:

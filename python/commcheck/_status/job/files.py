@@ -66,6 +66,7 @@ def record_of(rank: int, status: RankStatus) -> RankRecord:
             _require(all(type(text) is str for text in (*wait.call[:2], wait.title, wait.site)))
             _require(type(wait.number) is int and math.isfinite(wait.seconds + wait.failed))
             _require(len(wait.needs) <= 1 << 20 and all(type(r) is int for r in wait.needs[:4096]))
+            _require(all(type(rank) is int for rank in wait.posted))
         calls = [_typed(RecordedCall, each) for each in answer.pop("calls")]
         findings = [finding_from(each) for each in answer.pop("findings")]
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
@@ -133,7 +134,6 @@ def read_bytes(path: Path) -> bytes:
         return file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_FILE))
 
 
-def remove(*paths: Path) -> None:
 def is_record(path: Path) -> bool:
     """Whether it is a file of `write_rank` or `write_verdict`, in any version."""
     starts = tuple(b'{"format": "%s"' % kind.encode() for kind in (RANK_FORMAT, VERDICT_FORMAT))
@@ -143,6 +143,7 @@ def is_record(path: Path) -> bool:
         return False
 
 
+def remove(*paths: Path) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
             path.unlink()
