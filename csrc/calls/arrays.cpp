@@ -16,6 +16,7 @@ struct Libraries {
              is_conj = intern("is_conj"), data_ptr = intern("data_ptr"),
              untyped_storage = intern("untyped_storage"), nbytes = intern("nbytes"),
              storage_offset = intern("storage_offset"), resizable = intern("resizable");
+  bool has_resizable = py::hasattr(py::module_::import("torch").attr("UntypedStorage"), resizable);
 
   struct Writable {
     py::object storage;  // a weak reference
@@ -60,6 +61,8 @@ bool is_torchs(py::handle array) {
 // torch has no read-only flag, and asking the kernel takes as long as a small call.
 bool is_writable(py::handle storage, char* data) {
   Libraries& all = libraries();
+  // Before torch 2.3 a storage does not tell, and a weak reference may outlive it.
+  if (!all.has_resizable) return host::is_writable(reinterpret_cast<uintptr_t>(data));
   if (ask(storage, all.resizable).ptr() == Py_True) return true;  // torch allocated it
   const size_t hash = reinterpret_cast<uintptr_t>(data) * 0x9E3779B97F4A7C15 >> 32;
   Libraries::Writable& known = all.writable[hash % all.writable.size()];

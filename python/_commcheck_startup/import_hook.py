@@ -14,17 +14,21 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_actions: list[Callable[[], None]] = []
+_actions: dict[str, list[Callable[[], None]]] = {}  # by the name of the module
 
 
 def after_torch(action: Callable[[], None]) -> None:
-    """Runs `action` as `import torch` ends, or now if it has."""
-    if sys.modules.get("torch") is not None:
-        __import__("torch")  # waits, if another thread is still importing it
+    after_import("torch", action)
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Runs `action` as the module's import ends, or now if it has."""
+    if sys.modules.get(name) is not None:
+        __import__(name)  # waits, if another thread is still importing it
         action()
         return
-    if action not in _actions:
-        _actions.append(action)
+    if action not in _actions.setdefault(name, []):
+        _actions[name].append(action)
     # It is never taken out, since an import on another thread would then skip a finder.
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
@@ -37,7 +41,7 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch" or not _actions or cls._searching:
+        if not _actions.get(name) or cls._searching:
             return None
         from importlib.util import find_spec
 
@@ -57,9 +61,9 @@ def _act_after(loader: Any) -> None:
 
     def load_and_act(module: ModuleType) -> None:
         load(module)
-        if module.__name__ == "torch":  # one loader may serve a whole archive
+        if actions := _actions.get(module.__name__):  # one loader may serve a whole archive
             vars(loader).pop("exec_module", None)
-            while _actions:
-                _actions.pop(0)()
+            while actions:
+                actions.pop(0)()
 
     loader.exec_module = load_and_act

@@ -10,6 +10,15 @@ def cannot_start(error: Exception) -> None:
     say_once(f"cannot start, so the program runs unguarded: {type(error).__name__}: {error}")
 
 
+def torch_is_too_old(version: str) -> None:
+    say_once(
+        f"the dispatcher of torch {version} does not let it see collectives, so the program runs "
+        "unguarded. It needs torch 2.2 or later. The checked calls do work here: use "
+        "commcheck.safe_broadcast, safe_all_reduce, safe_barrier and the like in place of the "
+        "plain ones, or with mmengine call commcheck.integrations.mmengine.install()."
+    )
+
+
 def say_once(text: str) -> None:
     """The environment tells children, such as ranks and DataLoader workers, what has been said."""
     said = ascii(text)[:1000]

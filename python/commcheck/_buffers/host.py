@@ -200,7 +200,12 @@ def flatten(values: NDArray[Any]) -> Bytes:
 
 def as_tensor(data: Bytes) -> Any:
     """A tensor over the same memory. torch would warn of a read-only array that it only reads."""
-    return sys.modules["torch"].from_numpy(_array_at(data, data.ctypes.data, data.shape, None, 1))
+    torch = sys.modules["torch"]
+    if not len(data):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    # Not from_numpy: a torch built for NumPy 1 refuses that beside NumPy 2.
+    writable = _array_at(data, data.ctypes.data, data.shape, None, 1)
+    return torch.frombuffer(writable, dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=256)

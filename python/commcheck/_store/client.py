@@ -31,14 +31,14 @@ class StoreClient:
     """
 
     def __init__(self, store: Any, on_end: Callable[[], None] | None = None) -> None:
-        self._store = store
+        self._store = _torch.stores.usable(store)
         self._on_end = on_end
         self._shared: Any = None
         self._spare: list[Any] = []
         self._connecting = threading.Lock()
         self._probing: Future[None] | None = None
         self._silent = False
-        address = _torch.tcp_address(store)
+        address = _torch.stores.tcp_address(store)
         self.host = address[0] if address else ""
         self.port = address[1] if address else None
         self.lost = ""  # why no more requests are made
@@ -112,7 +112,7 @@ class StoreClient:
     def _probe(self) -> None:
         try:
             if not self.ended and not self.closed.is_set():
-                self._store.check([_PREFIX])
+                _torch.stores.ping(self._store)
         except RuntimeError as error:
             self.note_failure(error)
 

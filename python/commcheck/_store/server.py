@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from commcheck._store.client import StoreClient
+from commcheck._torch import stores
 
 Address: TypeAlias = tuple[str, int]
 
@@ -19,22 +20,14 @@ _TIMEOUT = timedelta(seconds=30)
 
 
 def serve(job_client: StoreClient) -> tuple[Any, Address]:
-    from torch.distributed import TCPStore
-
     host = next(iter(own_addresses(job_client)), None)
     if host is None:
         raise OSError("this host has no address that leads to the others")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    store = TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=_TIMEOUT,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-        use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+    store = stores.serve_from(
+        listener, host, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False
     )
     return store, (host, port)
 

@@ -62,9 +62,16 @@ def global_ranks(group: ProcessGroup) -> list[int]:
     return sorted(places, key=places.__getitem__)
 
 
+def group_name(group: ProcessGroup) -> str:
+    try:
+        return group.group_name
+    except AttributeError:  # torch 2.1
+        return str(sys.modules[_C10D]._world.pg_names[group])
+
+
 def group_key(group: ProcessGroup) -> str:
     """What all members of a group call it, and no other group of this default group."""
-    name: str = group.group_name
+    name = group_name(group)
     if group is default_group():
         name = "0"
     elif not _is_counted(name):
@@ -113,7 +120,7 @@ class _GroupNames(dict["ProcessGroup", str]):
     def _number_new_groups(self) -> None:
         for group, places in sys.modules[_C10D]._world.pg_group_ranks.copy().items():
             if group in self and id(group) not in self._ordinals:
-                if group is default_group() or _is_counted(group.group_name):
+                if group is default_group() or _is_counted(group_name(group)):
                     continue
                 ranks = tuple(places)
                 unseen = self._destroyed_unseen(ranks, self[group])
@@ -150,7 +157,8 @@ def follow_groups() -> _GroupNames:
 
 def _follow_extensions(c10d: Any) -> None:
     """On a hit in its cache, Inductor extends NCCL's time-out by what the other ranks may need."""
-    extend = c10d._add_ephemeral_timeout_for_all_pgs
+    if (extend := getattr(c10d, "_add_ephemeral_timeout_for_all_pgs", None)) is None:
+        return
 
     @functools.wraps(extend)
     def extend_and_note(timeout: timedelta) -> None:
@@ -170,18 +178,33 @@ def live_groups() -> list[ProcessGroup]:
 
 
 def store_of(group: ProcessGroup) -> Store:
-    store: Store = sys.modules[_C10D]._get_process_group_store(group)
+    store: Store = sys.modules[_C10D]._world.pg_map[group][1]
     return store
 
 
-def tcp_address(store: Any) -> tuple[str, int] | None:
-    """The server's host and port, if there is a TCPStore under the prefixes."""
-    if (c10d := sys.modules.get(_C10D)) is None:  # `commcheck status` has a client of its own
-        return None
-    while isinstance(store, c10d.PrefixStore):
-        store = store.underlying_store
-    is_tcp = isinstance(store, sys.modules["torch.distributed"].TCPStore)
-    return (store.host, store.port) if is_tcp else None
+def destroy_groups() -> None:
+    """`destroy_process_group()`, which on old releases can deadlock right after a call on Gloo.
+
+    A group is freed with the GIL held, and joins threads that may need it to free their tensors.
+    A backend that Python holds is freed without.
+    """
+    _backends = [
+        group._get_backend(device)
+        for group in live_groups()
+        for device in getattr(group, "_device_types", ())
+    ]
+    sys.modules[_C10D].destroy_process_group()
+
+
+def allows_guard() -> bool:
+    """Whether a kernel in Python can tell a call's group and work. In torch 2.1 it cannot."""
+    dist = sys.modules["torch.distributed"]
+    return hasattr(dist.ProcessGroup, "unbox") and hasattr(dist.Work, "unbox")
+
+
+def made_own_store() -> bool:
+    """Whether `init_process_group` has returned, and was given no store."""
+    return sys.modules[_C10D]._default_pg_init_method is not None
 
 
 def backend_names(group: ProcessGroup) -> dict[str, str]:
@@ -193,6 +216,16 @@ def backend_names(group: ProcessGroup) -> dict[str, str]:
 def backend(group: ProcessGroup, device_type: str) -> Any:
     """Calls on it bypass the dispatcher, and so the guard."""
     return group._get_backend(sys.modules["torch"].device(device_type))
+
+
+def asynchronous_options(collective: str, root: int | None) -> Any:
+    """For a call on a GPU backend's own stream, after what the current one holds."""
+    options = getattr(sys.modules["torch"]._C._distributed_c10d, f"{collective}Options")()
+    if hasattr(options, "asyncOp"):  # without it, every call is like that
+        options.asyncOp = True
+    if root is not None:
+        options.rootRank = root
+    return options
 
 
 def uses_nccl(group: ProcessGroup) -> bool:

@@ -1,9 +1,13 @@
 """Keeps torch.compile out of commcheck's functions. torch is never imported here."""
 
+import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
+
+from _commcheck_startup.import_hook import after_import
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,30 +21,42 @@ def untraced(function: F) -> F:
     """
     vars(function)["_torchdynamo_disable"] = True
     _unmarked.append(function.__code__)
-    if hasattr(sys.modules.get("torch._C"), "_dynamo"):
-        _mark()
-    elif _BeforeDynamo not in sys.meta_path:
-        sys.meta_path.insert(0, _BeforeDynamo)
+    after_import("torch._dynamo", _mark)
     return function
 
 
-def unseen_by_compiler(function: F) -> F:
-    """Like `untraced`, but no graph break: in a graph it must return if `is_compiling()`."""
-    del vars(untraced(function))["_torchdynamo_disable"]
-    return function
+def unseen_by_compiler(function: Callable[..., None]) -> Callable[..., None]:
+    """Like `untraced`, but no graph break: a graph leaves the call out."""
+    torch = sys.modules["torch"]
+    is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+    @untraced
+    def call(*arguments: Any) -> None:
+        if not is_compiling():
+            function(*arguments)
+
+    del vars(call)["_torchdynamo_disable"]
+    return call
 
 
 def _mark() -> None:
     frames = sys.modules["torch._C"]._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    while _unmarked:
-        frames.set_code_exec_strategy(_unmarked.pop(), frames._FrameExecStrategy(skip, skip))
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        while _unmarked:
+            frames.set_code_exec_strategy(_unmarked.pop(), frames._FrameExecStrategy(skip, skip))
+    else:
+        _skip_package()
+        while _unmarked:
+            frames.skip_code(_unmarked.pop())
 
 
-class _BeforeDynamo:
-    """A finder that finds nothing. It only learns that the compiler is being imported."""
-
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name == "torch._dynamo":
-            _mark()
+@functools.cache
+def _skip_package() -> None:
+    """Before torch 2.7 a mark does not cover what a function calls. This file must stay open."""
+    rules: Any = sys.modules.get("torch._dynamo.skipfiles")
+    rules = rules or sys.modules["torch._dynamo.trace_rules"]
+    own = Path(__file__)
+    entries = {*own.parent.iterdir(), *own.parents[1].iterdir()} - {own, own.parent}
+    rules.SKIP_DIRS += map(str, entries)
+    rules._recompile_re()

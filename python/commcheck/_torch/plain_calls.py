@@ -6,18 +6,19 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from commcheck._torch import distributed
 
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_AUTOGRAD = os.path.join("torch", "autograd", "__init__.py")
 _LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 _FETCHER = os.path.join("torch", "utils", "data", "_utils", "fetch.py")
 _WORKER = "torch.utils.data._utils.worker"
 _CALLS = re.compile(r"(all_|barrier|broadcast|gather|monitored|recv|reduce|scatter|send).*")
-_INDIRECT = re.compile(r"_engine_run_backward|_distributed_broadcast_coalesced|_pre_forward")
+_INDIRECT = re.compile(r"_distributed_broadcast_coalesced|_pre_forward")
 
 
 class PlainCall(NamedTuple):
@@ -35,7 +36,7 @@ def plain_call_in(innermost: FrameType) -> PlainCall | None:
     if not (calls := [frame for frame in frames if _CALLS.fullmatch(frame.f_code.co_name)]):
         code = innermost.f_code
         line = linecache.getline(code.co_filename, innermost.f_lineno or 0)
-        if not (_INDIRECT.fullmatch(code.co_name) or ".wait()" in line):
+        if not (runs_backward(code) or _INDIRECT.fullmatch(code.co_name) or ".wait()" in line):
             return None
         everybody = distributed.global_ranks(default)
         return PlainCall("a plain collective", distributed.group_key(default), everybody, False)
@@ -51,6 +52,24 @@ def plain_call_in(innermost: FrameType) -> PlainCall | None:
         ranks = [default.rank(), peer] if sends else [peer, default.rank()]
         key += "/{}>{}".format(*ranks)
     return PlainCall(name, key, ranks, True)
+
+
+def runs_backward(code: CodeType) -> bool:
+    """Whether this innermost function calls autograd's engine. Before torch 2.3, several do."""
+    name = code.co_name
+    return name == "_engine_run_backward" or (
+        name in ("backward", "grad") and code.co_filename.endswith(_AUTOGRAD)
+    )
+
+
+def frames_of_blocking_message(codes: Sequence[CodeType]) -> int:
+    """How many of these, from the innermost, are `send` or `recv`. Newer ones call `isend`."""
+    for count, code in enumerate(codes[:2], 1):
+        if not code.co_filename.endswith(_C10D):
+            break
+        if code.co_name in ("send", "recv"):
+            return count
+    return 0
 
 
 def plain_launches() -> int:

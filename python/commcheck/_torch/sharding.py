@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 from commcheck._torch.distributed import global_ranks
 
+_DTENSOR, _OLD_DTENSOR = "torch.distributed.tensor._api", "torch.distributed._tensor.api"
+# The package of `fully_shard`, since torch 2.6 and before.
+FULLY_SHARD = "torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp"
+
 
 class LocalPart(NamedTuple):
     """This rank's part of a tensor."""
@@ -16,7 +20,7 @@ class LocalPart(NamedTuple):
 
 
 def is_dtensor(tensor: Any) -> bool:
-    api = sys.modules.get("torch.distributed.tensor._api")
+    api = sys.modules.get(_DTENSOR) or sys.modules.get(_OLD_DTENSOR)
     return isinstance(tensor, getattr(api, "DTensor", ()))
 
 
@@ -47,6 +51,13 @@ def replicas_of(tensor: Any) -> tuple[int, ...]:
     pairs = zip(coordinate, tensor.placements, strict=True)
     index = tuple(slice(None) if each.is_replicate() else at for at, each in pairs)
     return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+
+
+def context_of(group: Any) -> Any:
+    """What all of a model's `fully_shard` states share, given one of its parameter groups."""
+    package = type(group).__module__.rpartition(".")[0]
+    module = group.modules[0] if hasattr(group, "modules") else group.module
+    return sys.modules[f"{package}._fsdp_state"]._get_module_fsdp_state(module)._state_ctx
 
 
 def _handle_of(module: Any) -> Any:

@@ -15,6 +15,7 @@ import unittest
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import numpy.random
@@ -23,6 +24,7 @@ import torch.distributed as dist
 
 from commcheck._base import hooks, timings
 from commcheck._status import reports
+from commcheck._torch import destroy_groups
 from commcheck.testing import _linux
 from commcheck.testing._faults import armed
 from commcheck.testing._imports import shareable_imports
@@ -101,12 +103,14 @@ def _run(job: RunRequest, rank: int, resources: RankResources) -> RankOutcome:
     if job.gpus:
         torch.cuda.set_device(job.gpus[rank])
     if job.init:
+        limit = job.group_timeout
+        options: Any = {} if limit is None else {"timeout": timedelta(seconds=limit)}
         dist.init_process_group(
             job.backend,
             init_method=os.environ["COMMCHECK_TEST_INIT_METHOD"],
             rank=rank,
             world_size=job.world_size,
-            timeout=None if job.group_timeout is None else timedelta(seconds=job.group_timeout),
+            **options,
         )
     # A rank that ends while another still connects to it would fail that one's start.
     resources.all_ready.let_go()
@@ -164,7 +168,7 @@ def _describe(error: BaseException) -> RankOutcome:
 def _finish() -> None:
     """End as a script does, except for tearing down modules, which takes torch half a second."""
     if dist.is_initialized():
-        dist.destroy_process_group()
+        destroy_groups()
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     sys.stdout.flush()

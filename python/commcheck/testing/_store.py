@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from commcheck._torch.stores import serve_from
 from commcheck.testing import _linux
 from commcheck.testing._job import RunRequest
 
@@ -36,6 +37,7 @@ class Rendezvous:
         if job.store == "agent":
             pid = _linux.fork(lambda: self._serve(job))
             self.environment["COMMCHECK_TEST_STORE_PID"] = str(pid)
+            self.environment["TORCHELASTIC_RESTART_COUNT"] = "0"
             self.close()
 
     def _serve(self, job: RunRequest) -> None:
@@ -52,12 +54,12 @@ class Rendezvous:
             self.close()
             return
 
-        def tcp_store(*args: Any, **kwargs: Any) -> dist.TCPStore:
-            if (kwargs.get("host_name"), kwargs.get("port")) == self._address:
+        def tcp_store(*args: Any, **kwargs: Any) -> Any:
+            if (args[:2] or (kwargs.get("host_name"), kwargs.get("port"))) == self._address:
                 # The port is taken while an earlier group's store lives; torch then shares that.
                 with contextlib.suppress(OSError):
                     listener, self._listener = self._listener or _listen(*self._address), None
-                    kwargs["master_listen_fd"] = listener.detach()
+                    return serve_from(listener, *args, **kwargs)
             return dist.TCPStore(*args, **kwargs)
 
         vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = tcp_store
@@ -72,9 +74,8 @@ def serve_on(listener: socket.socket | None = None) -> dist.TCPStore:
     """A store's server that listens only there, or else on a free port of the loopback."""
     listener = listener or _listen("127.0.0.1", 0)
     host, port = listener.getsockname()
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store: dist.TCPStore = serve_from(listener, host, port, is_master=True, wait_for_workers=False)
+    return store
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -9,7 +9,7 @@ import pytest
 
 import netns
 from cli.doctor.harness import free_port, rank_variables, words
-from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient
+from commcheck._torch.stores import RawStoreClient
 
 
 @pytest.fixture

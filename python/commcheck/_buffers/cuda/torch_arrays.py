@@ -86,12 +86,13 @@ def assign(array: torch.Tensor, packed: torch.Tensor) -> None:
 
 
 def upload(data: Bytes) -> torch.Tensor:
-    return torch.from_numpy(data).cuda()
+    on_host: torch.Tensor = host.as_tensor(data)
+    return on_host.cuda()
 
 
 def download(flat: torch.Tensor) -> tuple[Bytes, Callable[[], bool]]:
     pinned = flat.to("cpu", non_blocking=True)
-    return pinned.numpy(), mark(flat.get_device())
+    return host.HostTensor(pinned).values(), mark(flat.get_device())
 
 
 def copy_to_host(flat: torch.Tensor, out: Bytes) -> None:

@@ -6,7 +6,7 @@ import functools
 import time
 
 from commcheck._base import Deadline, Future, Identity, name_ranks, process, timings
-from commcheck._cli.status.job_store import JobStore, open_store, parse_address
+from commcheck._cli.status.job_store import open_store, parse_address
 from commcheck._status import (
     Certainty,
     Job,
@@ -19,6 +19,7 @@ from commcheck._status import (
     runtime,
 )
 from commcheck._store import StoreClient, StoreLost
+from commcheck._torch.stores import PrefixedClient
 
 _LONGEST = 3.6  # so that the command ends within 5 s
 _PAUSE = 0.25
@@ -81,7 +82,9 @@ def _ask_local(job: Job, me: Identity, deadline: Deadline) -> JobReport | None:
 
 
 class _Asker:
-    def __init__(self, job: Job, who: Identity, store: JobStore | None, trouble: str = "") -> None:
+    def __init__(
+        self, job: Job, who: Identity, store: PrefixedClient | None, trouble: str = ""
+    ) -> None:
         self.job = job
         self.who = who
         self.client = StoreClient(store)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import socket
-import threading
-from collections.abc import Callable
-from typing import Any
 
 from commcheck._base import Future, name_seconds
-from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient
 from commcheck._status import JOB_KEY, Job, read_job
 from commcheck._store import StoreClient, StoreLost
+from commcheck._torch.stores import (
+    PREFIX_IN_GIVEN_STORE,
+    USUAL_PREFIX,
+    PrefixedClient,
+    RawStoreClient,
+)
 
-# Those of the default group: as init_process_group makes its store, and as it takes a given one.
-_PREFIXES = "default_pg/0//", "0//"
 _PATIENCE = 1.5
 
 
@@ -24,41 +24,15 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.removeprefix("[").removesuffix("]"), int(port)
 
 
-class JobStore:
-    """The methods of a c10d store that commcheck uses. Like those, they raise RuntimeError."""
-
-    def __init__(self, address: tuple[str, int]) -> None:
-        self._socket = socket.create_connection(address, _PATIENCE)
-        self._lock = threading.Lock()
-        self.prefix = ""
-        try:
-            self._client = RawStoreClient(self._socket)
-        except OSError:
-            self.close()
-            raise
-        self._socket.settimeout(None)  # a `Future` bounds each wait
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def request(key: str, *values: bytes) -> Any:
-            try:
-                with self._lock:
-                    return getattr(self._client, name)(self.prefix + key, *values)
-            except OSError as error:
-                raise RuntimeError(str(error)) from None
-
-        return request
-
-    def close(self) -> None:
-        self._socket.close()
-
-
-def open_store(address: tuple[str, int]) -> tuple[JobStore, Job | None]:
+def open_store(address: tuple[str, int]) -> tuple[PrefixedClient, Job | None]:
     """The store, and the job that has last used it. Raises StoreLost."""
 
-    def connect() -> tuple[JobStore, Job | None]:
-        store = JobStore(address)
+    def connect() -> tuple[PrefixedClient, Job | None]:
+        client = RawStoreClient(socket.create_connection(address, _PATIENCE))
+        client.set_timeout(None)  # a `Future` bounds each wait
+        store = PrefixedClient(client)
         with StoreClient(store).connect() as connection:
-            for store.prefix in _PREFIXES:
+            for store.prefix in (USUAL_PREFIX, PREFIX_IN_GIVEN_STORE):
                 if job := read_job(connection.peek(JOB_KEY)):
                     break
         return store, job

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any
 
 from commcheck._guard.adapters.adapter import Adapter, Variables
 from commcheck._guard.model.label import Label, end_to_end, of_parts, scope_of
+from commcheck._torch import sharding
 
-_FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
 _FLAT = "torch.distributed.fsdp._runtime_utils"
 
 # By FSDP's parameter group or handle, and by what else a label depends on.
@@ -43,8 +42,7 @@ def _of_group(group: Any, parameters: list[Any], tensor: Any) -> Label | None:
 
 
 def _scope(group: Any) -> int:
-    state = sys.modules[f"{_FULLY_SHARD}._fsdp_state"]._get_module_fsdp_state(group.modules[0])
-    context = state._state_ctx
+    context = sharding.context_of(group)
     if context not in _scopes:
         _scopes[context] = scope_of(
             str(parameter._param_fqn)
@@ -81,8 +79,11 @@ ADAPTER = Adapter(
     "FSDP",
     "torch",
     {
-        f"{_FULLY_SHARD}._fsdp_param_group:FSDPParamGroup.unshard": _of_unshard,
-        f"{_FULLY_SHARD}._fsdp_param_group:FSDPParamGroup.post_backward": _of_reduction,
+        **{
+            f"{package}._fsdp_param_group:FSDPParamGroup.{method}": reader
+            for package in sharding.FULLY_SHARD
+            for method, reader in [("unshard", _of_unshard), ("post_backward", _of_reduction)]
+        },
         f"{_FLAT}:_unshard": _of_flat,
         f"{_FLAT}:_reduce_grad": _of_flat,
         f"{_FLAT}:_reduce_grad_no_shard": _of_flat,

@@ -40,7 +40,6 @@ from commcheck._comm import usual_warn_after
 from commcheck._protocol import seal, unseal
 from commcheck._status import Job, first_rank, questions, recorder
 from commcheck._store import Connection, StoreClient, StoreLost, elect
-from commcheck._torch.interception import without_prefixes
 
 _LOOKS = 10  # at the store, within the time after which a rank warns
 _UNHEARD = "unknown: it has not started, has not imported torch.distributed, or has no guard"
@@ -163,7 +162,7 @@ class _StartUp:
     def _has_joined(self, store: Connection, rank: int) -> bool:
         """Some backends let a rank go on alone. Its watcher has then registered."""
         joined = Connection(StoreClient(store.client))
-        joined.client = dist.PrefixStore("0/", dist.PrefixStore("default_pg", store.client))
+        joined.client = _torch.stores.of_default_group(store.client)
         found = questions.read_registration(joined, rank)
         return found is not None and not found.exit_reason
 
@@ -191,7 +190,7 @@ def meeting(url: str, rank: int, size: int) -> contextlib.AbstractContextManager
 
 
 def connecting(store: dist.Store, rank: int, size: int) -> contextlib.AbstractContextManager[None]:
-    store = without_prefixes(store)
+    store = _torch.stores.without_prefixes(store)
     way = (
         {"address": (store.host, store.port)}
         if isinstance(store, dist.TCPStore)

@@ -53,7 +53,7 @@ class Group:
         if backend == "gloo" and device != "cpu":
             reader = "gloo, through a copy"
         elif backend == "gloo":
-            reader = layouts.OLD_GLOO if dispatch.VERSION < (2, 9) else layouts.GLOO
+            reader = layouts.GLOO if dispatch.GLOO_GATHERS_ANY_LAYOUT else layouts.OLD_GLOO
         return self._by_device.setdefault(device, (sequence, reader))
 
     def messages(

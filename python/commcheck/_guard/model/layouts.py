@@ -35,7 +35,7 @@ class Spec(NamedTuple):
 
 
 # Gloo on the CPU, by its release, and NCCL. Nothing is assumed of other backends.
-GLOO, OLD_GLOO, NCCL = "gloo", "gloo in torch 2.8", "nccl"
+GLOO, OLD_GLOO, NCCL = "gloo", "gloo up to torch 2.8", "nccl"
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 # One tensor holds the parts of all ranks.

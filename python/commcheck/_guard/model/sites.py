@@ -13,6 +13,7 @@ from typing import NamedTuple
 from commcheck._base import clip, stacks
 from commcheck._guard.model.label import OBJECT, PLACE, Label
 from commcheck._native import guard as native
+from commcheck._torch import frames_of_blocking_message, runs_backward
 from commcheck._torch.interception import caller_of_backward
 
 _MOST_SITES = 4096
@@ -101,11 +102,11 @@ def _describe(frames: list[FrameType]) -> Site:
     names = list(dict.fromkeys(frame.f_code.co_name for frame in below))
     names = names[:1] if names[:1] == ["new_group"] else names
     in_c10d = [code.co_filename.endswith(_C10D) for code in codes]
-    blocking = in_c10d[:2] == [True, True] and codes[1].co_name in ("send", "recv")
+    blocking = frames_of_blocking_message(codes)
 
     text = f"{os.path.basename(codes[own].co_filename)}:{frames[own].f_lineno}"
-    if below and not (in_c10d[0] and len(names) == 1 + blocking):
-        names = ["backward"] if names[-1] == "_engine_run_backward" else names
+    if below and not (in_c10d[0] and len(names) == max(1, blocking)):
+        names = ["backward"] if runs_backward(below[-1].f_code) else names
         chain = names[0] if len(names) == 1 else _chain([frame.f_code for frame in below])
         text += f" ({_package(below[0])}: {chain})"
     lines = [
@@ -113,9 +114,9 @@ def _describe(frames: list[FrameType]) -> Site:
         for f in frames[own : own + 2]
     ]
     near, far = (zlib.crc32(ascii(facts).encode()) for facts in ([names, lines[0]], [names, lines]))
-    from_autograd = codes[0].co_name == "_engine_run_backward"
+    from_autograd = runs_backward(codes[0])
     text = clip(text, _LONGEST_CHAIN + 80)
-    return Site(text, near >> 2 << 32 | far, blocking, from_autograd, pinned, in_c10d[0])
+    return Site(text, near >> 2 << 32 | far, blocking > 0, from_autograd, pinned, in_c10d[0])
 
 
 def _chain(codes: list[CodeType]) -> str:

@@ -35,7 +35,7 @@ def follow_optimizers(current: Callable[[], ReplicaWatch | None]) -> None:
     def hook_for(step: Callable[[ReplicaWatch, Any], None]) -> Callable[..., None]:
         @_torch.unseen_by_compiler
         def hook(optimizer: Any, *_: object) -> None:
-            if not torch.compiler.is_compiling() and (watch := current()):
+            if watch := current():
                 _ADAPTER.attempt(step, watch, optimizer)
 
         return hook

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pickle import PickleBuffer
 from typing import Any, TypeAlias
 
-from commcheck._buffers import host_array
+from commcheck._buffers import as_tensor, host_array
 from commcheck._torch import objects
 
 # From this size a buffer is a part of the message. It is also where pickle stops copying bytes.
@@ -66,7 +66,7 @@ def unpack(blocks: Iterable[Block]) -> dict[int, Any]:
             memory = torch.empty(size, dtype=torch.uint8, device="cpu")
             ctypes.memmove(memory.data_ptr(), data, size)
         else:
-            memory = torch.from_numpy(data)
+            memory = as_tensor(data)
         if gpu is not None:
             memory = memory.to(f"cuda:{gpu}")
         storage = memory.untyped_storage()

@@ -22,7 +22,6 @@ from commcheck._torch.interception.dispatch import (
     version_of,
     wait_after_backward,
     waits_for_gpu,
-    without_prefixes,
 )
 from commcheck._torch.interception.kernels import (
     CallPlan,
@@ -62,5 +61,4 @@ __all__ = [
     "version_of",
     "wait_after_backward",
     "waits_for_gpu",
-    "without_prefixes",
 ]

@@ -17,8 +17,11 @@ from torch.distributed import distributed_c10d as c10d
 
 from commcheck._base import on_main_thread, stacks
 from commcheck._torch.dynamo import untraced
+from commcheck._torch.plain_calls import runs_backward
 
-VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+# Only a real call could show that, so this goes by a method that came in the same release.
+GLOO_GATHERS_ANY_LAYOUT = hasattr(dist.ProcessGroup, "get_group_store")
+GRAD_SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 _UNUSED_TAG = 0x7FFF_C0CC
 
@@ -208,7 +211,9 @@ def has_ranks(group: dist.ProcessGroup) -> bool:
 
 def note_ranks(default: dist.ProcessGroup) -> None:
     """As `init_process_group` is about to, so that the group can be used before it returns."""
-    c10d._world.pg_group_ranks.setdefault(default, {rank: rank for rank in range(default.size())})
+    if not has_ranks(default):
+        c10d._default_pg_init_method = None  # it is still the last group's
+        c10d._world.pg_group_ranks[default] = {rank: rank for rank in range(default.size())}
 
 
 def intercept_start_up(
@@ -241,12 +246,6 @@ def intercept_start_up(
     c10d.rendezvous, c10d._new_process_group_helper = rendezvous_in_context, create_in_context
 
 
-def without_prefixes(store: dist.Store) -> dist.Store:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
-
-
 def wait_after_backward(work: dist.Work) -> None:
     """Waits before the backward pass that this thread is in returns, if it is in one."""
     if in_backward():
@@ -265,10 +264,22 @@ def around_end_of_backward(before: Callable[[], None], after: Callable[[], None]
 
 def returns_work_to_python() -> bool:
     """Whether the call that this thread is making comes from a function such as `all_reduce`."""
-    frame: FrameType | None = sys._getframe()
+    return _function_of_c10d() is not None
+
+
+def caller_waits() -> bool:
+    """Whether that function waits for the call. Before torch 2.8 it does not tell the operator."""
+    if (frame := _function_of_c10d()) is None:
+        return False
+    variables = frame.f_locals
+    return not variables.get("async_op", variables.get("async_ops", True))
+
+
+def _function_of_c10d() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(stacks.PACKAGE):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename == c10d.__file__
+    return frame if frame and frame.f_code.co_filename == c10d.__file__ else None
 
 
 def caller_of_backward() -> FrameType | None:
@@ -276,7 +287,7 @@ def caller_of_backward() -> FrameType | None:
     if _C._current_graph_task_id() == -1 or on_main_thread():
         return None
     frame = stacks.main_frame()
-    return frame if frame and frame.f_code.co_name == "_engine_run_backward" else None
+    return frame if frame and runs_backward(frame.f_code) else None
 
 
 class unobserved:

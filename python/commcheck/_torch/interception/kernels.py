@@ -15,8 +15,14 @@ import torch.distributed as dist
 
 from commcheck._native.guard import Route, Signer
 from commcheck._torch.dynamo import untraced
-from commcheck._torch.interception.dispatch import caller_of_backward, is_capturing
+from commcheck._torch.interception.dispatch import caller_of_backward, caller_waits, is_capturing
 from commcheck._torch.interception.operators import OPERATORS, Dispatched, Reader
+from commcheck._torch.interception.registration import (
+    BELOW_GUARD,
+    number_of,
+    redispatcher,
+    register,
+)
 
 Launch = Callable[[], dist.Work | None]
 # By signature: what to call with the arguments.
@@ -44,11 +50,11 @@ class Handlers(NamedTuple):
 
 
 _C: Any = torch._C
-_BELOW_GUARD = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _REDUCTIONS_ARE_READABLE = any(
     schema.name == "op" and "c10d.ReduceOp" in str(schema)
     for schema in _C._jit_get_custom_class_schemas()
 )
+_SCHEMAS_HAVE_ASYNC_OP = "async_op" in str(torch.ops.c10d.allreduce_.default._schema)
 _MOST_ROUTES = 2048
 
 _overheard = threading.local()
@@ -78,12 +84,17 @@ def intercept_collectives(handlers: Handlers) -> list[str]:
         if "ProcessGroup" not in str(op._schema):
             continue
         try:
-            reader, redispatch = Reader(op._schema, OPERATORS[name]), op._handle.redispatch_boxed
+            reader, redispatch = Reader(op._schema, OPERATORS[name]), redispatcher(op)
             if reader.call in ("send", "recv"):
                 kernel = _message_kernel(reader, redispatch, handlers)
             else:
                 kernel = _collective_kernel(reader, redispatch, handlers, sign)
-            _library.impl(name, kernel, "BackendSelect", with_keyset=True)
+                if not _SCHEMAS_HAVE_ASYNC_OP:
+                    reader = Reader(op._schema, OPERATORS[name], synchronous=True)
+                    kernel = _by_caller(
+                        kernel, _collective_kernel(reader, redispatch, handlers, sign)
+                    )
+            register(_library, name, kernel)
         except (KeyError, RuntimeError):
             unchecked.append(qualified)
     return unchecked
@@ -148,13 +159,23 @@ def _collective_kernel(
         else:
             reduction = getattr(_overheard, "reduction", None)
         # The key set tells the tensors' kind of device and of layout.
-        routes, key = _routes, sign(identity, id(group), reduction, keyset.raw_repr(), given)
+        routes, key = _routes, sign(identity, id(group), reduction, number_of(keyset), given)
         if type(run := routes.get(key)) is _ByLabel:
             run = routes.get((key, run.labeller(reader.first_tensor(given))))
         if run is None or is_capturing():
             plan = handlers.plan(reader.read(given, group, reduction))
-            run = _learn(routes, key, plan, redispatch, keyset & _BELOW_GUARD, read)
+            run = _learn(routes, key, plan, redispatch, keyset & BELOW_GUARD, read)
         return run(*given)
+
+    return kernel
+
+
+def _by_caller(*kernels: Callable[..., Any]) -> Callable[..., Any]:
+    """Of the kernels for an asynchronous and a synchronous call."""
+
+    @untraced
+    def kernel(*given: Any) -> Any:
+        return kernels[caller_waits()](*given)
 
     return kernel
 
@@ -168,7 +189,7 @@ def _message_kernel(
 
         def launch() -> dist.Work | None:
             nonlocal boxed
-            boxed = redispatch(keyset & _BELOW_GUARD, *given)
+            boxed = redispatch(keyset & BELOW_GUARD, *given)
             return None if boxed is None else dist.Work.unbox(boxed)
 
         group = dist.ProcessGroup.unbox(given[reader.group])
@@ -192,19 +213,19 @@ def premultiplier() -> float | None:
 @functools.cache
 def follow_functional_waits(around: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
     """`around` gets each tensor that a functional collective waits for, and that wait."""
-    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+    redispatch = redispatcher(torch.ops._c10d_functional.wait_tensor.default)
 
     @untraced
     def kernel(keyset: Any, tensor: torch.Tensor) -> Any:
-        return around(tensor, functools.partial(redispatch, keyset & _BELOW_GUARD, tensor))
+        return around(tensor, functools.partial(redispatch, keyset & BELOW_GUARD, tensor))
 
     with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
-        _functional.impl("wait_tensor", kernel, "BackendSelect", with_keyset=True)
+        register(_functional, "wait_tensor", kernel)
 
 
 @functools.cache
 def _overhear_reductions() -> None:
-    """In torch 2.8 a kernel cannot read its reduction, so Python callers leave a note of theirs."""
+    """Up to torch 2.8 a kernel cannot read its reduction, so Python callers leave a note."""
 
     def noting(method: Any) -> Any:
         @untraced

@@ -74,7 +74,9 @@ OPERATORS = {
 class Reader:
     """Raises KeyError if the schema is not as expected."""
 
-    def __init__(self, schema: Any, operator: Operator) -> None:
+    def __init__(self, schema: Any, operator: Operator, synchronous: bool = False) -> None:
+        """`synchronous` is for a schema that does not tell."""
+        self._synchronous = synchronous
         arguments = schema.arguments
         index = {argument.name: position for position, argument in enumerate(arguments)}
         self.call = operator.call
@@ -101,7 +103,7 @@ class Reader:
             self._outputs(args),
             None if self._peer is None else args[self._peer],
             None if self.reduction is None else REDUCTIONS.get(reduction, ""),
-            self._async_op is not None and not args[self._async_op],
+            self._synchronous if self._async_op is None else not args[self._async_op],
             -1 if self._timeout is None else args[self._timeout],
             tuple([args[position] for position in self._extra]),
         )

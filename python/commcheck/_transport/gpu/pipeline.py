@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from commcheck import _torch
 from commcheck._transport.gpu.worker import GpuWorker
@@ -126,26 +124,23 @@ def _slots(plan: Plan, me: int, size: int) -> tuple[list[_Slot], list[_Slot]]:
 def _collective(
     backend: Any, plan: Plan, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
 ) -> Any:
-    def configured(options: Any) -> Any:
-        options.asyncOp = True  # on the backend's own stream, after what the current one holds
-        if plan.root is not None:
-            options.rootRank = plan.root
-        return options
+    def configured(name: str) -> Any:
+        return _torch.asynchronous_options(name, plan.root)
 
     match plan.collective:
         case "broadcast":
-            return backend.broadcast(inputs or outputs, configured(dist.BroadcastOptions()))
+            return backend.broadcast(inputs or outputs, configured("Broadcast"))
         case "gather":
-            options = configured(dist.GatherOptions())
+            options = configured("Gather")
             return backend.gather([outputs] if outputs else [], inputs, options)
         case "all_gather":
-            options = configured(distributed_c10d.AllgatherOptions())
+            options = configured("Allgather")
             return backend.allgather([outputs], inputs, options)
         case "scatter":
-            options = configured(dist.ScatterOptions())
+            options = configured("Scatter")
             return backend.scatter(outputs, [inputs] if inputs else [], options)
         case "all_to_all":
-            return backend.alltoall(outputs, inputs, configured(dist.AllToAllOptions()))
+            return backend.alltoall(outputs, inputs, configured("AllToAll"))
 
 
 def _arrive(work: Any, span: Span) -> Span:

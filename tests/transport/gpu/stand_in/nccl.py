@@ -54,7 +54,7 @@ class Backend:
         self.before_launch()
         if self.aborted:
             raise dist.DistBackendError("NCCL communicator was aborted")
-        assert options.asyncOp
+        assert getattr(options, "asyncOp", True)
         self._stream = self._stream or streams.Stream(first.get_device())
         for tensor in [*inputs, *outputs]:
             assert tensor.is_cuda and tensor.is_contiguous() and tensor.numel()

@@ -5,6 +5,7 @@ can block for ever, so they run on a thread that the main thread can abandon.
 """
 
 import contextlib
+import functools
 import queue
 import socket
 import threading
@@ -23,6 +24,7 @@ from commcheck._cli.bench.measure.coordinator import NEVER, read
 from commcheck._cli.bench.measure.progress import RankProgress
 from commcheck._cli.bench.placement import Placement
 from commcheck._protocol import seal, unseal
+from commcheck._torch import stores
 
 _TICK_SECONDS = 0.2
 _GRACE_SECONDS = 2.0
@@ -97,19 +99,24 @@ class Watchdog:
         arrival = server.add(f"commcheck-bench/arrivals/{rank}", 1)
         prefix = f"commcheck-bench/{arrival if placement.agent_hosts_store else 1}"
         store = dist.PrefixStore(prefix, server)
-        size = int(store.compare_set("size", "", str(placement.size)))
+        self._shared = stores.PrefixedClient(stores.usable(server), f"{prefix}/")
+        size = int(self._shared.compare_set("size", b"", b"%d" % placement.size))
         if size != placement.size:
-            self._reject(store, f"rank {rank} counts {placement.size} ranks, but others {size}")
+            self._reject(f"rank {rank} counts {placement.size} ranks, but others {size}")
         elif arrival > 1 and not placement.agent_hosts_store:
-            self._reject(store, f"two processes claim rank {rank}")
+            self._reject(f"two processes claim rank {rank}")
         else:
-            own, group = (dist.PrefixStore(f"{prefix}/{use}", server.clone()) for use in "cg")
+            own, group = (dist.PrefixStore(f"{prefix}/{use}", _connect(placement)) for use in "cg")
             self._stores.put((own, group))
         return store
 
-    def _reject(self, store: dist.Store, message: str) -> None:
+    def _reject(self, message: str) -> None:
         finding = BenchFinding(findings.MISSING_RANK, message, [self._placement.rank])
-        _propose(store, Ending([finding], 0, 2))
+        self._propose(Ending([finding], 0, 2))
+
+    def _propose(self, ending: Ending) -> None:
+        """The first ending holds."""
+        self._shared.compare_set("ending", b"", seal([asdict(ending)], "ending"))
 
     def _watch(self, store: dist.Store) -> Ending:
         size, launcher = self._placement.size, self._placement.launcher
@@ -117,7 +124,7 @@ class Watchdog:
         own = keys[self._placement.rank]
         monitor: HeartbeatMonitor | None = None
         step, stuck = -1, Deadline(self._timeout)
-        while not store.check(["ending"]):
+        while not self._shared.check(["ending"]):
             store.set(own, seal(asdict(self._progress.heartbeat()), own).decode())
             self._contacts += 1
             if step != self._progress.step:
@@ -127,11 +134,11 @@ class Watchdog:
             judges = own in (keys[0], keys[-1]) or stuck.elapsed > limit
             if monitor is None and judges:
                 for key in keys:
-                    store.compare_set(key, "", "absent")  # multi_get would wait for it
+                    self._shared.compare_set(key, b"", b"absent")  # multi_get would wait for it
                 monitor = HeartbeatMonitor(size, launcher, self._timeout, self._grace)
                 watch = Deadline(self._timeout)
             if monitor and (ending := monitor.observe(watch.elapsed, _heartbeats(store, keys))):
-                _propose(store, ending)
+                self._propose(ending)
             else:
                 time.sleep(self._tick)
         fields = read(store, "ending")
@@ -167,11 +174,6 @@ class Watchdog:
         return Ending([BenchFinding(kind, message, ranks)], rank, 0)
 
 
-def _propose(store: dist.Store, ending: Ending) -> None:
-    """The first ending holds."""
-    store.compare_set("ending", "", seal([asdict(ending)], "ending").decode())
-
-
 def _heartbeats(store: dist.Store, keys: list[str]) -> dict[int, Heartbeat]:
     beats = {}
     for rank, fields in enumerate(map(unseal, store.multi_get(keys), keys)):
@@ -191,14 +193,14 @@ def _obstacle(placement: Placement) -> str | None:
 
 
 def _open_store(placement: Placement) -> Any:
-    listener = placement.listener
-    if placement.hosts_store and listener is None and placement.address == LOOPBACK:
-        listener = socket.create_server((LOOPBACK, placement.port), backlog=socket.SOMAXCONN)
-    return dist.TCPStore(
-        placement.address,
-        placement.port,
-        is_master=placement.hosts_store,
-        timeout=NEVER,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach() if listener and placement.hosts_store else None,
-    )
+    if not placement.hosts_store:
+        return _connect(placement)
+    listener, address = placement.listener, (placement.address, placement.port)
+    if listener is None and placement.address == LOOPBACK:
+        listener = socket.create_server(address, backlog=socket.SOMAXCONN)
+    serve: Any = functools.partial(stores.serve_from, listener) if listener else dist.TCPStore
+    return serve(*address, is_master=True, timeout=NEVER, wait_for_workers=False)
+
+
+def _connect(placement: Placement) -> dist.Store:
+    return dist.TCPStore(placement.address, placement.port, timeout=NEVER, wait_for_workers=False)

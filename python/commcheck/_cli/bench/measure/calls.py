@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+from commcheck._buffers import host
 from commcheck._cli.bench.measure.workspace import Workspace
 from commcheck._cli.bench.plan import CHECKED, IN_PLACE, Case
 
@@ -137,7 +138,8 @@ class CallBuilder:
 
     def string(self, iteration: int) -> TimedCall:
         codes = self._sent.fill(self._space.empty("uint8", self._count), iteration, self._root)
-        text = codes.bitwise_and_(0x3F).add_(ord("0")).cpu().numpy().tobytes().decode()
+        letters = codes.bitwise_and_(0x3F).add_(ord("0")).cpu()
+        text = host.HostTensor(letters).values().tobytes().decode()
         own = text if self._rank == self._root else None
 
         def count_wrong(received: object) -> int:

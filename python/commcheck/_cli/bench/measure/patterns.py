@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from commcheck._buffers import host
 from commcheck._cli.bench.catalog import DataType
 
 PERIOD = 65521
@@ -64,10 +65,15 @@ class DataPattern:
         return pieces
 
 
+def _as_tensor(values: NDArray[Any]) -> torch.Tensor:
+    tensor: torch.Tensor = host.as_tensor(host.flatten(values))
+    return tensor.view(getattr(torch, values.dtype.name))
+
+
 def for_moving(datatype: DataType, ranks: int, device: torch.device) -> DataPattern:
     """Random bits, so that every bit of an element is exercised."""
     raw = _random(0).view(np.uint8)[: PERIOD * datatype.itemsize]
-    period = torch.from_numpy(raw).view(getattr(torch, datatype.torch_name))
+    period = host.as_tensor(raw).view(getattr(torch, datatype.torch_name))
     return DataPattern(_repeated(period, ranks, device))
 
 
@@ -87,7 +93,7 @@ def for_reducing(
     elif op == "avg":
         total = total // ranks
     own, result = (
-        _repeated(torch.from_numpy(values).to(dtype), 1, device)
+        _repeated(_as_tensor(values).to(dtype), 1, device)
         for values in (contribution(datatype, op, rank, ranks), total)
     )
     return DataPattern(own), DataPattern(result, tolerance)

@@ -28,6 +28,7 @@ from commcheck._cli.bench.results import BenchJob
 from commcheck._cli.host import host_name
 from commcheck._cli.numbers import format_size
 from commcheck._comm import describe_route
+from commcheck._torch import destroy_groups
 
 
 def run(
@@ -101,4 +102,4 @@ def run(
         if not again or cycle + 1 == workload.run_cycles:
             break
     progress.activity = "shutdown"
-    dist.destroy_process_group()
+    destroy_groups()

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+from commcheck._torch import destroy_groups
+from commcheck._torch.stores import serve_from
 
 _ELEMENTS = 1 << 16  # many packets, so that a link that drops full-size ones shows
 
@@ -48,16 +50,15 @@ def run(
 
     emit(step="closing the process group")
     commcheck.safe_barrier()
-    dist.destroy_process_group()
+    destroy_groups()
 
 
 def _connect(store: tuple[str, int, str] | None, timeout: timedelta) -> dist.Store:
     if store is None:
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        return dist.TCPStore(
-            "127.0.0.1", port, 1, True, timeout, master_listen_fd=listener.detach()
-        )
+        server: dist.Store = serve_from(listener, "127.0.0.1", port, 1, True, timeout)
+        return server
     address, port, prefix = store
     return dist.PrefixStore(f"{prefix}/group", dist.TCPStore(address, port, timeout=timeout))
 

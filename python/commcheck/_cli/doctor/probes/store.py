@@ -10,7 +10,7 @@ def run(emit: Callable[..., None], port: int, key: str) -> None:
     emit(step=f"starting a store on port {port}")
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     store.set(key, "1")
-    store.check([key])  # `set` is not acknowledged
+    store.get(key)  # `set` is not acknowledged
     emit(port=store.port)
     while True:
         signal.pause()

@@ -13,9 +13,9 @@ from commcheck._base import Deadline, clock
 from commcheck._cli.doctor.deadline import TRANSIT, VERDICT_GRACE, RunDeadline
 from commcheck._cli.doctor.facts import Facts
 from commcheck._cli.doctor.redact import redact
-from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient
 from commcheck._cli.host import tell_apart
 from commcheck._protocol import codec
+from commcheck._torch.stores import RawStoreClient
 
 _PREFIX = "commcheck/doctor/1"
 _LEADER_KEY = f"{_PREFIX}/leader"

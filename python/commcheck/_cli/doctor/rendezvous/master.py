@@ -11,7 +11,7 @@ from commcheck._cli.doctor.children import Probe, ProbeServer
 from commcheck._cli.doctor.deadline import RunDeadline
 from commcheck._cli.doctor.facts import Section
 from commcheck._cli.doctor.redact import redact
-from commcheck._cli.doctor.rendezvous.store_client import RawStoreClient, WrongReplyError
+from commcheck._torch.stores import RawStoreClient, WrongReplyError
 
 OWNER_KEY = "commcheck/doctor"  # only a store that doctor itself hosts has this key
 _ATTEMPT_SECONDS = 2.0
@@ -122,7 +122,7 @@ class Master:
             client = RawStoreClient(connection)
             if not self._agent_store and client.get(OWNER_KEY) is None:
                 return "other-store", "it answers a c10d ping, but this run did not start it"
-            connection.settimeout(_REQUEST_SECONDS)
+            client.set_timeout(_REQUEST_SECONDS)
             self._client = client
             return "ok", ""
         except TimeoutError:
