@@ -90,5 +90,5 @@ def test_ctrl_c_on_a_terminal_keeps_the_results(start, tmp_path):
     assert (
         "&lt;b&gt;[red]" in html
         and "<b>" not in html
-        and "http" not in re.sub('base64,[^"]*', "", html)
+        and "//" not in re.sub('base64,[^"]*', "", html)
     )
