@@ -28,7 +28,7 @@ import torch.distributed as dist
 
 import commcheck
 from commcheck._comm import communicator_of
-from commcheck._native.links import Tree, payloads_of
+from commcheck._native.links import Tree, TreeRounds
 from commcheck._protocol import sign
 from commcheck._rounds import Topology
 from commcheck._store import Connection
@@ -142,13 +142,13 @@ def time_tree(
     source = max(up)
 
     def host(rank: int) -> float:
-        tree, own = trees[rank], [TEXT.encode() * (rank == source)]
+        tree, own = TreeRounds(None, trees[rank], [rank]), TEXT.encode() * (rank == source)
         for number in range(1, rounds + 3):
             if number == 3:
                 start = time.thread_time()
-            if tree.meet(number, signature, source, [rank], own) is None:
+            if tree.meet(number, signature, own, b"", source, False) is None:
                 assert tree.wait(60)
-            assert payloads_of(tree.verdict()[1], number) == [TEXT.encode()]
+            assert tree.payloads() == [TEXT.encode()]
             if rank == 0:
                 ends_at.append(time.perf_counter())
         return (time.thread_time() - start) / rounds

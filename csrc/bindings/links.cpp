@@ -1,42 +1,40 @@
 #include <pybind11/stl.h>
 
-#include <system_error>
-
 #include "bindings/bindings.h"
+#include "calls/python.h"
 #include "links/flow.h"
-#include "links/tree.h"
+#include "links/rounds.h"
 
 namespace commcheck {
 namespace {
 
+using calls::without_gil;
 using links::Flow;
+using links::Rounds;
 using links::Tree;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // How long `meet` waits, before the caller's own loop takes over.
 constexpr double kFirstWait = 0.002;
 
-py::object payloads_of(std::string_view frame, uint64_t number) {
-  const auto verdict = links::decode(frame, number);
-  if (!verdict || !verdict->unanimous) return py::none();
+py::list payloads_of(const links::Summary& verdict) {
   py::list payloads;
-  for (const auto& each : verdict->payloads) payloads.append(py::bytes(each.second));
-  return std::move(payloads);
+  for (const auto& each : verdict.payloads) payloads.append(py::bytes(each.second));
+  return payloads;
 }
 
-py::object meet(Tree& tree, uint64_t number, std::string signature, int64_t source,
-                const py::list& group_ranks, const py::object& payloads) {
-  links::Summary own{!payloads.is_none(), source, std::move(signature), {}};
-  for (size_t i = 0; own.unanimous && i < group_ranks.size(); ++i) {
-    own.add(group_ranks[i].cast<uint32_t>(), Bytes(payloads.cast<py::list>()[i]).view());
-  }
-  bool over;
+py::object payloads(const Rounds& rounds) {
+  return rounds.verdict() ? py::object(payloads_of(*rounds.verdict())) : py::none();
+}
+
+py::object meet(Rounds& rounds, uint64_t number, std::string_view signature,
+                std::string_view payload, std::string_view site, int64_t source, bool failed) {
+  rounds.post(number, {signature, payload, site}, source, failed);
   {
     py::gil_scoped_release release;
-    tree.post(number, std::move(own));
-    over = tree.wait(kFirstWait);
+    rounds.wait(kFirstWait);
   }
-  return over ? payloads_of(tree.verdict().second, number) : py::none();
+  return payloads(rounds);
 }
 
 // A flow, and the Python buffers that it points into.
@@ -47,14 +45,7 @@ class PinnedFlow {
   explicit PinnedFlow(const std::vector<Hop>& hops) : flow_(pin(hops)) {}
 
   bool pump(double seconds) {
-    try {
-      py::gil_scoped_release release;
-      return flow_.pump(seconds);
-    } catch (const std::system_error& error) {
-      errno = error.code().value();
-      PyErr_SetFromErrno(PyExc_OSError);
-      throw py::error_already_set();
-    }
+    return without_gil([&] { return flow_.pump(seconds); });
   }
 
   auto digests() const { return flow_.digests(); }
@@ -80,21 +71,24 @@ class PinnedFlow {
 }  // namespace
 
 void bind_links(py::module_ module) {
-  module.def("payloads_of", &payloads_of);
-
   py::class_<Tree>(module, "Tree")
       .def(py::init<int, const std::vector<int>&, double>())
-      .def("meet", &meet)
-      .def("wait", &Tree::wait, WithoutGil())
-      .def("verdict",
-           [](const Tree& self) {
-             const auto [number, frame] = self.verdict();
-             return py::make_tuple(number, py::bytes(frame));
-           })
+      .def("decided", [](const Tree& self) { return self.verdict().first; })
       .def("close", &Tree::close)
       .def("closed", &Tree::closed)
       .def("failure", &Tree::failure)
       .def("wait_closed", &Tree::wait_closed, WithoutGil());
+
+  py::class_<Rounds>(module, "TreeRounds")
+      .def(py::init<host::Rounds*, Tree*, std::vector<uint32_t>>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
+      .def("meet", &meet)
+      .def("wait", &Rounds::wait, WithoutGil())
+      .def("payloads", &payloads)
+      .def("latest", [](const Rounds& self) {
+        const auto [number, verdict] = self.latest();
+        return py::make_tuple(number, payloads_of(verdict));
+      });
 
   py::class_<PinnedFlow>(module, "Flow")
       .def(py::init<const std::vector<PinnedFlow::Hop>&>())

@@ -15,7 +15,9 @@ struct Names {
   py::handle rounds = intern("rounds"), native = intern("native"), broken = intern("broken"),
              lost_verdict = intern("lost_verdict"), settings = intern("settings"),
              calls = intern("calls"), corruptions = intern("corruptions"),
-             finished = intern("finished");
+             finished = intern("finished"), on_links = intern("on_links"),
+             number = intern("number"), store = intern("store"), watcher = intern("watcher"),
+             client = intern("client"), lost = intern("lost");
 };
 
 const Names& names() {
@@ -61,31 +63,47 @@ Helpers::Helpers(py::object all)
       declined(all.attr("DECLINED")),
       hooks(py::list(all.attr("before_call"))),
       communicator_of(all.attr("communicator_of")),
-      rounds_type(all.attr("SharedMemoryRounds")),
+      host_rounds_type(all.attr("SharedMemoryRounds")),
+      link_rounds_type(all.attr("LinkRounds")),
       dumps(py::module_::import("pickle").attr("dumps")),
-      load(all.attr("load")),
-      record_room(all.attr("MAX_PAYLOAD").cast<size_t>()) {}
+      load(all.attr("load")) {}
 
-Group::Group(py::handle comm)
-    : host(comm.attr("rounds").attr("host")),
-      rounds(host.cast<host::Rounds&>()),
+Group::Group(py::handle comm, py::object rounds)
+    : rounds(rounds),
+      me(comm.attr("group_rank").cast<size_t>()),
+      size(comm.attr("size").cast<size_t>()),
       acquire(comm.attr("turn").attr("acquire")),
       release(comm.attr("turn").attr("release")),
       group_ranks(py::dict(comm.attr("group_ranks"))),
       sequence(comm.attr("key").cast<std::string>()),
-      share(comm.attr("share").cast<size_t>()),
-      copies(new host::RecordSlot[rounds.size()]),
-      payloads(rounds.size()) {}
+      room(comm.attr("rounds").attr("max_payload").cast<size_t>()),
+      share(comm.attr("share").cast<size_t>()) {
+  if (py::isinstance<links::Rounds>(rounds)) {
+    links = rounds.cast<links::Rounds*>();
+    host = links->host();
+  } else {
+    host = rounds.cast<host::Rounds*>();
+    copies.reset(new host::RecordSlot[size]);
+  }
+}
 
 bool Call::begin(py::handle group) {
   if (PyList_GET_SIZE(helpers.hooks.ptr()) != 0) return false;
   const Names& name = names();
   comm_ = invoke(helpers.communicator_of, group);
   py_rounds_ = get(comm_, name.rounds);
-  if (!py::type::handle_of(py_rounds_).is(helpers.rounds_type)) return false;
+  py::object on_links;
+  if (!py::type::handle_of(py_rounds_).is(helpers.host_rounds_type)) {
+    if (!py::type::handle_of(py_rounds_).is(helpers.link_rounds_type)) return false;
+    // Once the store is lost, Python keeps each verdict for the next store.
+    const py::object client = get(get(get(py_rounds_, name.store), name.watcher), name.client);
+    on_links = get(py_rounds_, name.on_links);
+    if (on_links.is_none() || PyObject_IsTrue(get(client, name.lost).ptr())) return false;
+  }
   py::object state = get(py_rounds_, name.native);
   if (state.is_none()) {
-    state = py::capsule(new Group(comm_), [](void* group) { delete static_cast<Group*>(group); });
+    state = py::capsule(new Group(comm_, on_links ? on_links : py_rounds_.attr("host")),
+                        [](void* group) { delete static_cast<Group*>(group); });
     py::setattr(py_rounds_, name.native, state);
   }
   group_ = static_cast<Group*>(PyCapsule_GetPointer(state.ptr(), nullptr));
@@ -191,57 +209,85 @@ const Kind* Call::describe(long root, const ArrayView* array, py::handle op) {
   return kind_->signature ? kind_ : nullptr;
 }
 
-void Call::post(Step step, std::string_view payload) {
+void Call::post_step(Step step, int64_t source, std::string_view payload) {
   py::object& signature = kind_->steps[step];
   if (!signature) {
     signature = py::bytes(helpers.all.attr("sign_step")(name_, kStepNames[step], tag_));
   }
-  post(signature, payload);
+  post(signature, source, payload);
 }
 
-void Call::post(py::handle signature, std::string_view payload) {
+void Call::post(py::handle signature, int64_t source, std::string_view payload) {
   if (!signature_) {
     const uint64_t number = PyLong_AsUnsignedLongLong(get(comm_, names().calls).ptr()) + 1;
     host::log_call(number, {group_->sequence, PyUnicode_AsUTF8(name_.ptr()), "", view(site_)});
   }
   signature_ = signature;
-  rounds().post({view(signature), payload, view(site_)});
+  source_ = source;
+  payload_ = payload;
+  const host::Record record{view(signature), payload, view(site_)};
+  if (!group_->links) {
+    host().post(record);
+  } else if (!in_store_) {
+    const uint64_t number = PyLong_AsUnsignedLongLong(get(py_rounds_, names().number).ptr()) + 1;
+    py::setattr(py_rounds_, names().number, py::int_(number));
+    group_->links->post(number, record, source, false);
+  }
 }
 
-bool Call::read_unanimous() {
-  if (!rounds().complete()) return false;
-  for (size_t member = 0; member < rounds().size(); ++member) {
-    const auto record = rounds().read(member, group_->copies[member]);
+bool Call::await_on_host() {
+  if (!host().spin()) {
+    py::gil_scoped_release release;
+    host().wait(kAlone);
+  }
+  if (!host().complete()) return false;
+  for (size_t member = 0; member < group_->size; ++member) {
+    const auto record = host().read(member, group_->copies[member]);
     if (!record || record->signature != view(signature_)) return false;
-    group_->payloads[member] = record->payload;
+    if (source_ < kNobody || source_ == int64_t(member))
+      group_->payloads.push_back(record->payload);
   }
   return true;
 }
 
-const std::vector<std::string_view>& Call::await() {
-  if (!rounds().spin()) {
+bool Call::await_on_links() {
+  if (in_store_) return false;
+  {
     py::gil_scoped_release release;
-    rounds().wait(kAlone);
+    group_->links->wait(kAlone);
   }
-  if (!read_unanimous()) {
-    payloads_ = hand_over("await_round", signature_);
-    for (size_t member = 0; member < rounds().size(); ++member) {
-      group_->payloads[member] = view(py::bytes(payloads_[py::int_(member)]));
-    }
+  const links::Summary* verdict = group_->links->verdict();
+  if (!verdict) return false;
+  for (const auto& each : verdict->payloads) group_->payloads.push_back(each.second);
+  return true;
+}
+
+const std::vector<std::string_view>& Call::await() {
+  auto& payloads = group_->payloads;
+  payloads.clear();
+  if (!(group_->links ? await_on_links() : await_on_host())) {
+    const py::bytes payload(payload_);
+    payloads_ = in_store_ ? continue_in("meet", signature_, payload, source_)
+                          : hand_over("meet", signature_, payload, source_);
+    in_store_ = group_->links && get(py_rounds_, names().on_links).is_none();
+    payloads.clear();
+    for (const py::handle each : payloads_) payloads.push_back(view(each));
   } else if (resumed_) {
     resumed_.attr("note_all_present")();
   }
   all_present_ = true;
-  return group_->payloads;
+  return payloads;
 }
 
-void Call::move(const std::function<bool(double)>& pump) {
-  const auto without_gil = [&pump](double seconds) {
+void Call::move(const std::function<bool(double)>& pump, py::handle part) {
+  try {
     py::gil_scoped_release release;
-    return pump(seconds);
-  };
-  if (without_gil(kAlone)) return;
-  resumed().attr("move")("moving data through shared memory", py::cpp_function(without_gil));
+    if (pump(kAlone)) return;
+  } catch (const std::system_error&) {  // a broken link fails again, and Python reports it
+  }
+  const py::cpp_function rest(
+      [&](double seconds) { return without_gil([&] { return pump(seconds); }); });
+  part.is_none() ? continue_in("move_on_host", rest) : continue_in("move_on_links", part, rest);
 }
 
 }  // namespace commcheck::calls

@@ -1,55 +1,54 @@
-// A checked call on one host without Python's `Call`, which costs many times a round.
+// A checked call without Python's `Call`, which costs many times a round.
 //
 // It posts the records and moves the bytes that a `Call` would, so each rank chooses for itself.
 // It judges nothing: when a wait is long or anything is wrong, it makes a `Call` for the part that
 // it has reached, and that keeps the deadline, tells the watcher and raises the verdict.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include <array>
 #include <functional>
 #include <unordered_map>
 
-#include "host/round.h"
+#include "calls/python.h"
+#include "links/rounds.h"
 #include "reduce/reduce.h"
 
 namespace commcheck::calls {
 
-namespace py = pybind11;
-
-inline py::object own(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// Without the tuple that pybind11 builds.
-template <typename... Handles>
-py::object invoke(py::handle function, const Handles&... arguments) {
-  PyObject* stack[] = {nullptr, py::handle(arguments).ptr()...};
-  return own(PyObject_Vectorcall(function.ptr(), stack + 1,
-                                 sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr));
-}
-
-inline py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
-
-inline std::string_view view(py::handle bytes) {
-  return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
-}
+using links::kEverybody;
+using links::kNobody;
+using links::kTotal;
 
 // What _ops/native.py lends. It lives as long as the process.
 struct Helpers {
   explicit Helpers(py::object all);
 
   py::object all;  // for those that are seldom needed
-  py::object declined, hooks, communicator_of, rounds_type, dumps, load;
-  size_t record_room;
+  py::object declined, hooks, communicator_of, host_rounds_type, link_rounds_type, dumps, load;
 
   struct Site {
     py::object code, name;
     int instruction = 0;
   };
   std::array<Site, 64> sites;
+};
+
+// As in _transport/routing.py and native_route.py.
+struct Leg {
+  struct Hop {
+    size_t sender, first_receiver;
+    int64_t weight;
+    int origin;  // a socket on links, and a member on the host
+    std::vector<int> targets;
+    size_t chunk_bytes;
+  };
+  py::object part;  // what the rank is said to be doing on links; None on the host
+  std::vector<Hop> hops;
+};
+
+struct Route {
+  bool known = false;
+  std::vector<Leg> legs;
 };
 
 // What calls with equal arguments have in common.
@@ -61,19 +60,23 @@ struct Kind {
   bool complex = false;
   std::optional<reduce::Kernel> kernel;
   std::array<py::object, 3> steps = {};  // their signatures
+  Route route = {};
 };
 
 enum Step { kAllocate, kConfirm, kUnpickle };
 
 // One rank's state in one group. The communicator's turn guards it.
 struct Group {
-  explicit Group(py::handle comm);
+  Group(py::handle comm, py::object rounds);
 
-  py::object host;
-  host::Rounds& rounds;
+  py::object rounds;               // holds the next two
+  host::Rounds* host = nullptr;    // null for a rank that is alone on its host
+  links::Rounds* links = nullptr;  // null on one host
+  size_t me, size;
   py::object acquire, release, group_ranks;
   std::string sequence;  // its name in the log of calls
-  size_t share;          // of a record, when all ranks have a payload
+  size_t room;           // of a record, for a broadcast
+  size_t share;          // and when all ranks have a payload
   std::unique_ptr<host::RecordSlot[]> copies;
   std::vector<std::string_view> payloads;  // of the last round
   std::string key;
@@ -113,19 +116,25 @@ class Call {
   }
 
   Group& group() const { return *group_; }
-  host::Rounds& rounds() const { return group_->rounds; }
+  py::handle comm() const { return comm_; }
+  Kind& kind() const { return *kind_; }
+  host::Rounds& host() const { return *group_->host; }
+  bool is_on_links() const { return group_->links && !in_store_; }
 
   // The group rank of a global rank or of None. False if that is for Python to find or refuse.
   bool find_root(py::handle rank, long& root) const;
   // Null if the call is left to Python.
   const Kind* describe(long root, const ArrayView* array = nullptr, py::handle op = Py_None);
 
-  // A round is `post`, then `await`, which returns every rank's payload once all have agreed.
-  void post(std::string_view payload = {}) { post(kind_->signature, payload); }
-  void post(Step step, std::string_view payload = {});
+  // A round is `post`, then `await`, which returns the payloads of `source` once all have agreed.
+  // The payload must last until then.
+  void post(int64_t source, std::string_view payload = {}) {
+    post(kind_->signature, source, payload);
+  }
+  void post_step(Step step, int64_t source = kNobody, std::string_view payload = {});
   const std::vector<std::string_view>& await();
-  // Runs `pump(seconds)` without the GIL until it is true.
-  void move(const std::function<bool(double)>& pump);
+  // Runs `pump(seconds)` without the GIL until it is true. `part` is that of a leg.
+  void move(const std::function<bool(double)>& pump, py::handle part = Py_None);
 
   // Calls a helper with the `Call`.
   template <typename... Arguments>
@@ -146,18 +155,22 @@ class Call {
   bool begin(py::handle group);
   void end(bool made);
   void fail(py::error_already_set& error);
-  void post(py::handle signature, std::string_view payload);
-  bool read_unanimous();
+  void post(py::handle signature, int64_t source, std::string_view payload);
+  bool await_on_host();
+  bool await_on_links();
   py::object find_site();
   const py::object& resumed();
 
   const py::handle name_, timeout_, tag_;
   py::object comm_, py_rounds_, site_, resumed_, payloads_;
   py::handle signature_;
+  std::string_view payload_;
+  int64_t source_ = kNobody;
   Group* group_ = nullptr;
   Kind* kind_ = nullptr;
   double started_ = 0;
   bool all_present_ = false;
+  bool in_store_ = false;  // the group has given up its links during this call
 };
 
 }  // namespace commcheck::calls

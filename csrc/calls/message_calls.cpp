@@ -16,7 +16,7 @@ struct Announcement {
   uint64_t parts, size;
 };
 
-void post_note(Call& call, std::string_view message, size_t room) {
+void post_note(Call& call, int64_t source, std::string_view message, size_t room) {
   std::string& note = call.group().key;
   if (message.size() <= room) {
     note.assign(1, kEnclosed).append(message);
@@ -24,22 +24,22 @@ void post_note(Call& call, std::string_view message, size_t room) {
     const Announcement announced{1, message.size()};
     note.assign(1, kAnnounced).append(reinterpret_cast<const char*>(&announced), sizeof announced);
   }
-  call.post(note);
+  call.post(source, note);
 }
 
 bool is_enclosed(std::string_view note) { return !note.empty() && note[0] == kEnclosed; }
 
-// `bytes` holds the root's message, and is null elsewhere. Returns the message, or nothing if it
-// has several parts. It lives in `bytes` or in the last round's records.
+// `bytes` holds the root's message, and is null elsewhere. Returns the message, or nothing if
+// Python must move it. It lives in `bytes` or in the last round's records.
 std::optional<std::string_view> broadcast_message(Call& call, long root, py::object& bytes) {
-  bytes ? post_note(call, view(bytes), call.helpers.record_room) : call.post();
-  const std::string_view note = call.await()[root];
+  bytes ? post_note(call, root, view(bytes), call.group().room) : call.post(root);
+  const std::string_view note = call.await().at(0);
   if (is_enclosed(note)) return note.substr(1);
   Announcement announced{};
   note.copy(reinterpret_cast<char*>(&announced), sizeof announced, 1);
-  if (announced.parts != 1) return std::nullopt;
+  if (announced.parts != 1 || call.group().links) return std::nullopt;
   if (!bytes) bytes = own(PyBytes_FromStringAndSize(nullptr, announced.size));
-  call.post(kAllocate);
+  call.post_step(kAllocate);
   stream_from_root(call, root, PyBytes_AS_STRING(bytes.ptr()), announced.size);
   return view(bytes);
 }
@@ -77,7 +77,7 @@ py::object load(Call& call, std::string_view message, py::object bytes = {}) {
 }
 
 py::object after_unpickling(Call& call, py::object result) {
-  call.post(kUnpickle);
+  call.post_step(kUnpickle);
   call.await();
   return result;
 }
@@ -87,19 +87,24 @@ py::object after_unpickling(Call& call, py::object result) {
 py::object broadcast_str(Call& call, py::handle text, py::handle src) {
   long root;
   if (!call.find_root(src, root)) return {};
-  const bool sending = static_cast<size_t>(root) == call.rounds().own();
+  const bool sending = static_cast<size_t>(root) == call.group().me;
   if ((sending && !PyUnicode_CheckExact(text.ptr())) || !call.describe(root)) return {};
   py::object bytes;
   if (sending) bytes = own(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kExact));
-  const std::string_view message = broadcast_message(call, root, bytes).value();
+  const auto message = broadcast_message(call, root, bytes);
+  if (!message) {
+    const py::object own_message = sending ? py::object(py::make_tuple(bytes)) : py::none();
+    bytes = call.hand_over("broadcast_message", root, own_message)[py::int_(0)];
+  }
   if (sending) return py::reinterpret_borrow<py::object>(text);
-  return own(PyUnicode_DecodeUTF8(message.data(), message.size(), kExact));
+  return own(message ? PyUnicode_DecodeUTF8(message->data(), message->size(), kExact)
+                     : PyUnicode_FromEncodedObject(bytes.ptr(), "utf-8", kExact));
 }
 
 py::object broadcast_object(Call& call, py::handle object, py::handle src) {
   long root;
   if (!call.find_root(src, root) || !call.describe(root)) return {};
-  const bool sending = static_cast<size_t>(root) == call.rounds().own();
+  const bool sending = static_cast<size_t>(root) == call.group().me;
   py::object bytes;
   if (sending && !(bytes = dump(call, object))) return {};
   const auto message = broadcast_message(call, root, bytes);
@@ -113,8 +118,8 @@ py::object gather_objects(Call& call, py::handle object, py::handle dst) {
   if ((dst && !call.find_root(dst, root)) || !call.describe(root)) return {};
   const py::object bytes = dump(call, object);
   if (!bytes || view(bytes).size() > call.group().share) return {};
-  const bool receiving = !dst || static_cast<size_t>(root) == call.rounds().own();
-  post_note(call, view(bytes), call.group().share);
+  const bool receiving = !dst || static_cast<size_t>(root) == call.group().me;
+  post_note(call, kEverybody, view(bytes), call.group().share);
   const auto& notes = call.await();
   if (!std::all_of(notes.begin(), notes.end(), is_enclosed)) {
     const py::object to = dst ? py::object(py::int_(root)) : py::none();

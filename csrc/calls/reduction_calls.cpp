@@ -31,9 +31,9 @@ class Backup {
 };
 
 void fold_records(Call& call, const reduce::Kernel& kernel, const ArrayView& array) {
-  call.post({array.data, array.size});
+  call.post(kEverybody, {array.data, array.size});
   std::vector<reduce::Source> sources;
-  sources.reserve(call.rounds().size());
+  sources.reserve(call.group().size);
   for (const std::string_view payload : call.await()) {
     require_size(payload, array.size);
     sources.push_back({payload.data()});
@@ -42,7 +42,7 @@ void fold_records(Call& call, const reduce::Kernel& kernel, const ArrayView& arr
 }
 
 void confirm(Call& call, const host::AllReduce& stages, size_t size) {
-  const size_t me = call.rounds().own(), ranks = call.rounds().size();
+  const size_t me = call.host().own(), ranks = call.host().size();
   uint64_t balance = 0;
   for (size_t peer = 0; peer < ranks; ++peer) {
     if (peer == me) continue;
@@ -61,9 +61,9 @@ void confirm(Call& call, const host::AllReduce& stages, size_t size) {
 
 void fold_stages(Call& call, const reduce::Kernel& kernel, const ArrayView& array, py::handle op) {
   const Backup backup(array.size);
-  call.post(kOffer);
-  host::AllReduce stages(call.rounds(), kernel, array.data, array.size,
-                         chunk_bytes(array.size, call.rounds().size()), backup.data());
+  call.post(kEverybody, kOffer);
+  host::AllReduce stages(call.host(), kernel, array.data, array.size,
+                         chunk_bytes(array.size, call.host().size()), backup.data());
   stages.write_ahead();
   const auto& offers = call.await();
   if (!std::all_of(offers.begin(), offers.end(), [](auto offer) { return offer == kOffer; })) {
@@ -91,6 +91,8 @@ py::object all_reduce(Call& call, py::handle value, py::handle op) {
   if (!kind || !kind->kernel || !array.open(*kind, true)) return {};
   if (array.size <= call.group().share) {
     fold_records(call, *kind->kernel, array);
+  } else if (call.is_on_links()) {
+    return {};
   } else {
     fold_stages(call, *kind->kernel, array, name);
   }

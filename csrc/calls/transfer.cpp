@@ -19,7 +19,7 @@ std::vector<size_t> others(const host::Rounds& rounds) {
 // The channels are in the order of the plan's moves, and `first_receiver` is that of each move.
 void transfer(Call& call, const char* collective, long root, size_t first_receiver,
               std::vector<Stream::Channel> channels) {
-  Stream stream(call.rounds(), std::move(channels));
+  Stream stream(call.host(), std::move(channels));
   stream.write_ahead();
   call.await();
   if (!stream.finished()) call.move([&](double seconds) { return stream.pump(seconds); });
@@ -28,7 +28,7 @@ void transfer(Call& call, const char* collective, long root, size_t first_receiv
   uint64_t balance = 0;
   for (const Stream::Channel& channel : stream.channels()) {
     const uint64_t print = host::fingerprint(channel.writer, first_receiver, channel.digests);
-    balance += channel.writer == call.rounds().own() ? print * channel.readers.size() : -print;
+    balance += channel.writer == call.host().own() ? print * channel.readers.size() : -print;
   }
   if (adds_up_to_zero(call, balance)) return;
   py::list rows;
@@ -54,7 +54,7 @@ py::list as_list(const std::vector<uint32_t>& digests) {
 }
 
 bool adds_up_to_zero(Call& call, uint64_t balance) {
-  call.post(kConfirm, {reinterpret_cast<const char*>(&balance), sizeof balance});
+  call.post_step(kConfirm, kTotal, {reinterpret_cast<const char*>(&balance), sizeof balance});
   uint64_t total = 0;
   for (const std::string_view payload : call.await()) {
     uint64_t each = 0;
@@ -68,13 +68,13 @@ void stream_from_root(Call& call, long root, char* data, size_t size) {
   const size_t writer = root;
   std::vector<Stream::Channel> channels(1);
   channels[0] = {writer, {}, 0, {{data, size}}, chunk_bytes(size, 1)};
-  if (writer == call.rounds().own()) channels[0].readers = others(call.rounds());
+  if (writer == call.host().own()) channels[0].readers = others(call.host());
   transfer(call, "broadcast", root, 0, std::move(channels));
 }
 
 void stream_to_root(Call& call, long root, char* data, const std::vector<char*>& slots,
                     size_t size) {
-  const host::Rounds& rounds = call.rounds();
+  const host::Rounds& rounds = call.host();
   const size_t chunk = chunk_bytes(size, rounds.size());
   const size_t first_receiver = std::max(root, 0L);
   std::vector<Stream::Channel> channels;

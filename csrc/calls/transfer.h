@@ -1,4 +1,4 @@
-// What _transport/transfer.py does for a payload that does not fit a record.
+// What _transport/transfer.py does on one host for a payload that does not fit a record.
 #pragma once
 
 #include "calls/call.h"

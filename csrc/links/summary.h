@@ -12,6 +12,7 @@
 namespace commcheck::links {
 
 // As in _protocol/record.py.
+constexpr int64_t kNobody = -1;
 constexpr int64_t kEverybody = -2;
 constexpr int64_t kTotal = -3;
 

@@ -18,7 +18,7 @@ import strikes
 from commcheck import MissingRankError, safe_all_gather, safe_barrier, safe_broadcast
 from commcheck._buffers import host_digests
 from commcheck._comm import communicator_of, describe_route
-from commcheck._native.links import Flow, Tree
+from commcheck._native.links import Flow, Tree, TreeRounds
 from commcheck._rounds import Topology, bootstrap, topology
 from commcheck._store import Connection
 from commcheck.testing._launch import launch
@@ -308,8 +308,8 @@ def test_a_flow_passes_on_any_parts_with_their_digests(lengths, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_changed_bit_in_a_frame_gives_a_verdict(seed):
     near, far = socket.socketpair()
-    child = Tree(far.detach(), [], 1)
-    child.meet(1, b"signature", 1, [1], [b"payload"])
+    child = TreeRounds(None, Tree(far.detach(), [], 1), [1])
+    child.meet(1, b"signature", b"payload", b"", 1, False)
     frame = near.recv(999)
     near.close()
     for bit in [None, *random.Random(seed).sample(range(8 * len(frame)), 40)]:
@@ -320,7 +320,7 @@ def test_no_changed_bit_in_a_frame_gives_a_verdict(seed):
         with near:
             near.sendall(damaged)
             root = Tree(-1, [far.detach()], 1)
-            payloads = root.meet(1, b"signature", 1, [0], [b""])
+            payloads = TreeRounds(None, root, [0]).meet(1, b"signature", b"", b"", 1, False)
             assert (payloads, root.closed()) == (
                 ([b"payload"], False) if bit is None else (None, True)
             )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from commcheck import _torch
 from commcheck._base import CommCheckError, MissingRankError, Settings, timings
-from commcheck._protocol import MAX_PAYLOAD, Answer, Membership, Question, Verdict
+from commcheck._protocol import Answer, Membership, Question, Verdict
 from commcheck._rounds import (
     Bootstrap,
     FailoverStore,
@@ -64,7 +64,6 @@ class Communicator:
         self.on_nccl = False
 
         ranks = [0] if group is None else _torch.global_ranks(group)
-        self.share = min(MAX_PAYLOAD, _VERDICT_BYTES // len(ranks))  # when all have a payload
         if group is None or watcher is None or len(ranks) == 1:
             self._use(Rounds(Membership("", ranks, 0, [[0]])))
             return
@@ -118,7 +117,7 @@ class Communicator:
 
     def release_keys(self) -> None:
         """This rank needs the group's keys no more. The last one to say so deletes them."""
-        if self.active is None:
+        if not self.turn.locked():
             self.rounds.close()
         attempt, self.store.attempt = self.store.attempt, ""
         if attempt and self.hosts and self.active is None and not self.store.has_moved:
@@ -142,6 +141,7 @@ class Communicator:
         self.rank, self.group_rank = members.rank, members.group_rank
         self.group_ranks = members.group_ranks
         self.hosts, self.local, self.local_ranks = members.hosts, members.local, members.local_ranks
+        self.share = min(rounds.max_payload, _VERDICT_BYTES // self.size)  # when all have a payload
         self.rounds = rounds
 
     def _after_failover(self) -> None:

@@ -1,11 +1,11 @@
 """The calls of csrc/calls/, and all that they need of Python.
 
 A public function tries its native call first. That returns DECLINED, with nothing posted, unless
-the group is on one host and the arguments are plain.
+the group's rounds are in shared memory or on links, and the arguments are plain.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -17,12 +17,23 @@ from commcheck._base import hooks, settings, stacks
 from commcheck._buffers import host_array
 from commcheck._comm import Call, Communicator, ResumedCall, communicator_of, sign_step
 from commcheck._native import calls as native
+from commcheck._ops.arrays import broadcast, gather
 from commcheck._ops.folding import Reduction, declare_lost, name_of_op
 from commcheck._ops.pickling.collectives import broadcast_object, gather_objects
 from commcheck._ops.pickling.pickler import load
-from commcheck._protocol import EVERYBODY, MAX_PAYLOAD, as_tag, sign_call
-from commcheck._rounds import SharedMemoryRounds
-from commcheck._transport import Move, Plan, confirm, plan_broadcast, plan_gather
+from commcheck._protocol import as_tag, sign_call
+from commcheck._rounds import LinkRounds, SharedMemoryRounds
+from commcheck._transport import (
+    Move,
+    Plan,
+    broadcast_message,
+    confirm,
+    move_on_host,
+    move_on_links,
+    native_route,
+    plan_broadcast,
+    plan_gather,
+)
 
 __all__ = ["DECLINED", "native", "ordinary_calls"]
 
@@ -83,18 +94,26 @@ def _reduce_by_plans(call: ResumedCall, value: Any, op: str) -> None:
         call.overwritten = reduction.overwritten
 
 
-def _await_round(call: Call, signature: bytes) -> Sequence[bytes]:
-    return call.meet(signature, b"", EVERYBODY)
+def _broadcast_array(call: Call, root: int, value: Any) -> None:
+    array = host_array(value)
+    if (received := broadcast(call, root, array)) is not None:
+        array.commit(received)
+
+
+def _gather_arrays(call: Call, root: int, value: Any) -> list[Any] | None:
+    return gather(call, None if root < 0 else root, host_array(value), False) or None
+
+
+def _plan(comm: Communicator, collective: str, root: int, size: int) -> Plan:
+    if collective == "broadcast":
+        return plan_broadcast(comm.size, root, size)
+    return plan_gather(comm.group_rank, None if root < 0 else root, (size,) * comm.size)
 
 
 def _explain_damage(
     call: Call, collective: str, root: int, size: int, digests: list[list[int]]
 ) -> None:
-    comm = call.comm
-    if collective == "broadcast":
-        plan = plan_broadcast(comm.size, root, size)
-    else:
-        plan = plan_gather(comm.group_rank, None if root < 0 else root, (size,) * comm.size)
+    plan = _plan(call.comm, collective, root, size)
     confirm(call, plan, dict(zip(plan.moves, digests, strict=True)), "")
 
 
@@ -110,21 +129,27 @@ def _explain_damaged_stages(
 native.use_helpers(
     SimpleNamespace(
         DECLINED=DECLINED,
-        MAX_PAYLOAD=MAX_PAYLOAD,
+        LinkRounds=LinkRounds,
         ResumedCall=ResumedCall,
         SharedMemoryRounds=SharedMemoryRounds,
-        await_round=_await_round,
         before_call=hooks.before_call,
+        broadcast_array=_broadcast_array,
+        broadcast_message=broadcast_message,
         broadcast_object=broadcast_object,
         communicator_of=communicator_of,
         describe=_describe,
         explain_damage=_explain_damage,
         explain_damaged_stages=_explain_damaged_stages,
         fail=_fail,
+        gather_arrays=_gather_arrays,
         gather_objects=gather_objects,
         load=load,
+        meet=lambda call, *record: call.meet(*record),
+        move_on_host=move_on_host,
+        move_on_links=move_on_links,
         name_of_op=name_of_op,
         reduce_by_plans=_reduce_by_plans,
+        route=lambda comm, *call: native_route(comm, _plan(comm, *call)),
         settings=settings,
         sign_step=sign_step,
         stacks=stacks,

@@ -52,7 +52,7 @@ from commcheck._status import questions
 from commcheck._store import Connection, StoreLost, elect, own_addresses
 
 # Raised whenever records, keys, the segment, pickled helpers or the order of transfers change.
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class Bootstrap(StoreBackedRounds):

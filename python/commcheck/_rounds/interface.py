@@ -38,6 +38,8 @@ class Rounds:
     max_payload = MAX_PAYLOAD  # of one record
     number = 0  # of the round in the store that this rank has last begun
     host: SegmentRounds | None = None  # shared with the ranks of `members.local`
+    native: object = None  # what native calls keep of the group
+    posted: bytes | None = None  # the signature of a round that one of them leaves to `meet`
 
     def __init__(self, members: Membership) -> None:
         self.members = members
@@ -48,6 +50,15 @@ class Rounds:
         """The payloads if all ranks agree, else the verdict that says why not."""
         record = Record(signature, payload, waiter.site)
         return judge({self.members.rank: record}, waiter.number, source)
+
+    def resumes(self, signature: bytes) -> bool:
+        """Whether a native call has posted the record that `meet` is given."""
+        if self.posted is None:
+            return False
+        if self.posted != signature:
+            raise RuntimeError("a checked call was cut short in the middle of a round")
+        self.posted = None
+        return True
 
     def abandon(self, waiter: Waiter) -> Verdict:
         """Gives up on a transfer, and so on the round that would have followed it."""

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 
 from commcheck._base import Deadline, Future, log, timings
 from commcheck._native.host import SegmentRounds
-from commcheck._native.links import Tree, payloads_of
+from commcheck._native.links import Tree, TreeRounds
 from commcheck._protocol import (
-    EVERYBODY,
     GO,
     TOTAL,
     Membership,
@@ -46,6 +45,8 @@ END_KEYS = ("links/ended", "links/asker")
 
 
 class LinkRounds(HierarchicalRounds):
+    max_payload = 32 << 10  # a second round would cost as much as carrying these bytes in the first
+
     def __init__(
         self,
         members: Membership,
@@ -60,9 +61,11 @@ class LinkRounds(HierarchicalRounds):
         self._wiring: Wiring | None = wiring
         self._leads = members.group_rank == members.local[0]
         self._tree: Tree | None = None
+        self.on_links: TreeRounds | None = None  # while the links stand
+        self._tree_rounds: TreeRounds | None = None
+        self._outcome: tuple[int, Sequence[bytes]] = 0, ()  # of the last round that went on here
         self._closing: Future[None] | None = None
         self._on_store = False  # for good
-        self._last: tuple[int, Sequence[bytes]] = 0, ()  # the latest verdict that the links gave
         self._in_store = 0  # the latest round that began on links and left keys
         self._next_question = Deadline(0.0)
         self._trouble = ""  # in making this rank's links
@@ -72,22 +75,22 @@ class LinkRounds(HierarchicalRounds):
     ) -> Sequence[bytes] | Verdict:
         if self._wiring is not None and (refusal := self._connect(waiter)):
             return refusal
+        resumes = self.resumes(signature)
+        if resumes and self._outcome[0] == self.number:
+            return self._outcome[1]
         if self._on_store:
-            return super().meet(waiter, signature, payload, source)
-        self.number += 1
-        if self._leads:
-            outcome = self._lead_on_links(waiter, signature, payload, source)
+            outcome = super().meet(waiter, signature, payload, source)
         else:
-            outcome = self._follow_on_links(waiter, signature, payload, source)
+            record = Record(signature, payload, waiter.site)
+            outcome = self._meet_on_links(waiter, record, source, resumes)
         if isinstance(outcome, Verdict):
             if outcome.kind != GO:
                 return outcome
-            if outcome.message != _COPIED:
+            if outcome.message != _COPIED and not self._on_store:
                 self._fall_back()
-                return outcome
             outcome = outcome.payloads
-        self._last = self.number, outcome
-        if self.store.watcher.client.lost:  # a subgroup needs another store, in case of a fault
+        self._outcome = self.number, outcome
+        if self.client.lost:  # a subgroup needs another store, in case of a fault
             self._remember()
         return outcome
 
@@ -125,13 +128,14 @@ class LinkRounds(HierarchicalRounds):
         self._close_tree()
         if not self._on_store:
             with contextlib.suppress(StoreLost):
-                if self.number > max(self._last[0], self._in_store):
+                if self.number > max(self._latest()[0], self._in_store):
                     self._end_links()
                 else:
                     self.client.run(self._copy_verdict)
         super().close_rounds(exit_reason)
 
     def close(self) -> None:
+        self.on_links = None
         self._close_tree()
         if self._closing is not None:
             self._closing.wait(timings.store_silent)
@@ -161,6 +165,8 @@ class LinkRounds(HierarchicalRounds):
             self._tree = Tree(parent, list(ends.values()), timings.link_patience)
             if missing:
                 self._close_tree()
+        self._tree_rounds = self.on_links = TreeRounds(self.host, self._tree, self.members.local)
+        if self._leads:
             self._closing = Future(self._hand_over, deferred=True)
         waiter.note_all_present()
         failure, waiter.failure = waiter.failure, None  # that is for the next round
@@ -169,38 +175,35 @@ class LinkRounds(HierarchicalRounds):
         finally:
             waiter.failure = failure
         if isinstance(outcome, Verdict):
-            if outcome.kind != GO:
-                return outcome
-        elif total(outcome):
+            return outcome
+        if total(outcome) and not self._on_store:
             self._fall_back()
         waiter.note_all_present()
         return None
 
-    def _lead_on_links(
-        self, waiter: Waiter, signature: bytes, payload: bytes, source: int
+    def _meet_on_links(
+        self, waiter: Waiter, own: Record, source: int, posted: bool
     ) -> Sequence[bytes] | Verdict:
-        host, tree, number = self.host, self._tree, self.number
-        assert tree is not None
-        own = [payload] if host is None else host.meet(signature, payload, waiter.site, EVERYBODY)
-        if own is None and host is not None:
-            if not waiter.wait(host.wait):
-                self._close_tree()
-                decide = functools.partial(self._decide, waiter.number, source)
-                return self.with_store(waiter, lambda: self.settle(waiter, self.give_up(decide)))
-            own = host.unanimous_payloads(signature, EVERYBODY)
-        if waiter.failure:
-            own = None
-        payloads = tree.meet(number, signature, source, self.members.local, own)
-        if payloads is None:
-            if not waiter.wait(tree.wait):
-                self._close_tree()
-            payloads = payloads_of(tree.verdict()[1], number)
-        if payloads is None:
-            record = Record(signature, payload, waiter.site)
-            return self.with_store(waiter, lambda: self._lead_in_store(waiter, record, source))
-        if host is not None:
-            host.publish(tree.verdict()[1])
-        return payloads
+        rounds = self._tree_rounds
+        assert rounds is not None
+        if not posted:
+            self.number += 1
+            if (
+                payloads := rounds.meet(self.number, *own, source, bool(waiter.failure))
+            ) is not None:
+                return payloads
+        if not waiter.wait(lambda seconds: rounds.wait(seconds) or self._is_passed_over()):
+            self._close_tree()
+        over = rounds.wait(0)
+        if (payloads := rounds.payloads()) is not None:
+            return payloads
+        if over and self._leads:
+            return self.with_store(waiter, lambda: self._lead_in_store(waiter, own, source))
+        if over and self.host and (verdict := self.published(self.host)):
+            self._in_store = self.number
+            return verdict
+        decide = functools.partial(self._decide, waiter.number, source)
+        return self.with_store(waiter, lambda: self.settle(waiter, self.give_up(decide)))
 
     def _lead_in_store(self, waiter: Waiter, own: Record, source: int) -> Verdict:
         members, host = self.members, self.host
@@ -212,25 +215,9 @@ class LinkRounds(HierarchicalRounds):
         decide = functools.partial(self._decide, waiter.number, source)
         return self.settle(waiter, self.post_for_host(waiter, records, decide))
 
-    def _follow_on_links(
-        self, waiter: Waiter, signature: bytes, payload: bytes, source: int
-    ) -> Sequence[bytes] | Verdict:
-        host = self.host
-        assert host is not None
-        host.post(signature, payload, waiter.site)
-        if not host.wait_published(0.002):
-            waiter.wait(lambda seconds: host.wait_published(seconds) or self._is_passed_over())
-        if (payloads := payloads_of(host.published(), self.number)) is not None:
-            return payloads
-        if verdict := self.published(host):
-            self._in_store = self.number
-            return verdict
-        decide = functools.partial(self._decide, waiter.number, source)
-        return self.with_store(waiter, lambda: self.settle(waiter, self.give_up(decide)))
-
     def _is_passed_over(self) -> bool:
         """Whether the round is decided while this rank's leader is stopped. The links stay open."""
-        if not self._leader_is_stopped():
+        if self._leads or not self._leader_is_stopped():
             return False
         with contextlib.suppress(StoreLost):
             if self.members.group_rank == self.members.local[1] and self._next_question.expired:
@@ -272,11 +259,9 @@ class LinkRounds(HierarchicalRounds):
         self._close_tree()
 
     def _latest(self) -> tuple[int, Verdict]:
-        number, payloads = self._last
-        if self._tree is not None:
-            newest, frame = self._tree.verdict()
-            if (decided := payloads_of(frame, newest)) is not None and newest > number:
-                number, payloads = newest, decided
+        number, payloads = self._outcome
+        if self._tree_rounds is not None and (newest := self._tree_rounds.latest())[0] > number:
+            number, payloads = newest
         return number, Verdict(GO, payloads, (), _COPIED)
 
     def _remember(self) -> None:
@@ -291,7 +276,7 @@ class LinkRounds(HierarchicalRounds):
         self._remember()
         with contextlib.suppress(StoreLost), self.client.connect(dedicated=False) as store:
             self._copy_verdict(store)
-            if self._in_store < self._last[0]:
+            if self._in_store < self._latest()[0]:
                 self._remove_old_round(store, self._in_store)
 
     def _copy_verdict(self, store: Connection) -> None:
@@ -307,7 +292,7 @@ class LinkRounds(HierarchicalRounds):
 
     def _tree_round(self) -> int:
         """All ranks have begun this round."""
-        return self._tree.verdict()[0] if self._tree else 0
+        return self._tree.decided() if self._tree else 0
 
     def _end_links(self) -> None:
         """Returns when the store has this round's verdict, if the links gave one to anybody.

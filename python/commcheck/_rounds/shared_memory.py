@@ -29,19 +29,13 @@ class SharedMemoryRounds(Rounds):
         super().__init__(members)
         self._store = store
         self.host = host
-        self.native: object = None  # what native calls keep of the group
-        self.posted: bytes | None = None  # the signature of a round that one leaves to `meet`
 
     def meet(
         self, waiter: Waiter, signature: bytes, payload: bytes, source: int
     ) -> Sequence[bytes] | Verdict:
-        host = self.host
-        if self.posted is None:
+        host, payloads = self.host, None
+        if not self.resumes(signature):
             payloads = host.meet(signature, payload, waiter.site, source)
-        elif self.posted == signature:
-            self.posted = payloads = None
-        else:
-            raise RuntimeError("a checked call was cut short in the middle of a round")
         if payloads is None:
             if not waiter.wait(host.wait) and host.give_up():
                 return self._conclude(waiter)

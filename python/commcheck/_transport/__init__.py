@@ -3,8 +3,9 @@
 from commcheck._transport.confirmation import confirm
 from commcheck._transport.gloo import GlooTransport, messages_of
 from commcheck._transport.interface import Digests
-from commcheck._transport.links import LinkTransport
+from commcheck._transport.links import LinkTransport, move_on_links
 from commcheck._transport.messages import Message, broadcast_message, gather_messages
+from commcheck._transport.native_route import native_route
 from commcheck._transport.plan import (
     Move,
     Plan,
@@ -13,7 +14,7 @@ from commcheck._transport.plan import (
     plan_gather,
     plan_scatter,
 )
-from commcheck._transport.shared_memory import SharedMemoryTransport
+from commcheck._transport.shared_memory import SharedMemoryTransport, move_on_host
 from commcheck._transport.transfer import Buffers, record_room, run_locally, transfer
 
 __all__ = [
@@ -29,6 +30,9 @@ __all__ = [
     "confirm",
     "gather_messages",
     "messages_of",
+    "move_on_host",
+    "move_on_links",
+    "native_route",
     "plan_all_to_all",
     "plan_broadcast",
     "plan_gather",

@@ -14,7 +14,7 @@ from commcheck._comm import Call
 from commcheck._native import host
 from commcheck._protocol import EVERYBODY, TOTAL, total
 from commcheck._transport.interface import Digests
-from commcheck._transport.plan import Plan
+from commcheck._transport.plan import Move, Plan
 
 _MOST_FINDINGS = 4
 
@@ -38,11 +38,15 @@ def confirm(call: Call, plan: Plan, digests: Digests, hint: str) -> None:
     call.fail(_error(call, call.step("findings", report, EVERYBODY), hint))
 
 
+def weight_of(move: Move, me: int) -> int:
+    """How often this rank adds the move's fingerprint."""
+    return len(move.receivers) - (me in move.receivers) if move.sender == me else -1
+
+
 def _all_match(call: Call, digests: Digests) -> bool:
     me, balance = call.comm.group_rank, 0
-    for (sender, receivers, _), row in digests.items():
-        fingerprint = host.fingerprint(sender, receivers.start, row)
-        balance += fingerprint * (len(receivers) - (me in receivers) if sender == me else -1)
+    for move, row in digests.items():
+        balance += host.fingerprint(move.sender, move.receivers.start, row) * weight_of(move, me)
     return not total(call.step("confirm", (balance % 2**64).to_bytes(8, "little"), TOTAL))
 
 

@@ -20,6 +20,13 @@ class Hop(NamedTuple):
     origin: int | None
     targets: Sequence[int]  # this rank is skipped
 
+    @classmethod
+    def of(cls, move: Move, me: int, buffer: Any) -> "Hop":
+        """Straight from the sender to the receivers."""
+        if move.sender == me:
+            return cls(move, buffer, None, move.receivers)
+        return cls(move, buffer, move.sender, ())
+
 
 class Transport:
     """Serves one transfer. Creating it waits for no other rank, and allocates all that it needs."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from commcheck import _torch
-from commcheck._comm import Call
-from commcheck._protocol import EVERYBODY, MAX_PAYLOAD, NOBODY
+from commcheck._comm import Call, Communicator
+from commcheck._protocol import EVERYBODY, NOBODY
 from commcheck._transport.confirmation import confirm
 from commcheck._transport.interface import Hop, Meet, Transport
 from commcheck._transport.plan import CollectiveName, Plan
@@ -22,7 +22,7 @@ Buffers: TypeAlias = tuple[Any, Mapping[int, Any]]
 
 def record_room(call: Call, collective: CollectiveName) -> int:
     """The most bytes that ride in a sender's record, and so need no transport."""
-    return MAX_PAYLOAD if collective == "broadcast" else call.comm.share
+    return call.comm.rounds.max_payload if collective == "broadcast" else call.comm.share
 
 
 def transfer(
@@ -68,9 +68,9 @@ def run_locally(call: Call, gpu: Any, work: Callable[[], T]) -> T:
 def _hops(call: Call, plan: Plan, buffers: Buffers) -> list[Hop]:
     me, (source, destinations) = call.comm.group_rank, buffers
     return [
-        Hop(move, source.part(move.slice.start, move.slice.stop), None, move.receivers)
+        Hop.of(move, me, source.part(move.slice.start, move.slice.stop))
         if move.sender == me
-        else Hop(move, destinations[move.sender], move.sender, ())
+        else Hop.of(move, me, destinations[move.sender])
         for move in plan.moves
     ]
 
@@ -89,12 +89,15 @@ def _send_in_records(call: Call, plan: Plan, buffers: Buffers, meet: Meet) -> No
             destinations[move.sender].fill(payloads[move.sender if only is None else 0])
 
 
+def needs_staging(comm: Communicator, plan: Plan) -> bool:
+    """Whether host memory must pass the GPU. A group knows its hosts only after its first round."""
+    if len(comm.hosts) == 1 or (plan.longest <= _MOST_PAST_NCCL and links_for(comm, plan)):
+        return False
+    return "cpu" not in _torch.backend_names(comm.live_group())
+
+
 def _host_transport(call: Call, plan: Plan, hops: list[Hop]) -> Transport:
-    """A group knows its hosts only after its first round."""
-    comm = call.comm
-    if plan.longest <= _MOST_PAST_NCCL and links_for(call, plan):
-        return HostTransport(call, plan, hops)
-    if len(comm.hosts) > 1 and "cpu" not in _torch.backend_names(comm.live_group()):
+    if needs_staging(call.comm, plan):
         from commcheck._transport.gpu import prepare_staged
 
         return prepare_staged(call, plan, hops)
