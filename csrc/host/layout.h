@@ -9,7 +9,7 @@
 namespace commcheck::host {
 
 constexpr size_t kMaxSeats = 512;
-constexpr size_t kRecordBytes = 36 << 10;
+constexpr size_t kRecordBytes = 20 << 10;
 constexpr size_t kNoteBytes = 32 << 10;
 constexpr size_t kPieceBytes = 32 << 10;
 constexpr size_t kRingPieces = 32;

@@ -103,7 +103,7 @@ def test_a_broken_link_between_ranks_that_both_reach_the_store(tmp_path):
             # Rank 1 has its data, and waits in the next round.
             strikes.while_waiting(lambda: flags.set(rank), lambda: is_stuck(rank))
             strikes.time_out_when(lambda: flags.are_set(range(3)))
-            return attempt(safe_broadcast, torch.ones(5000))
+            return attempt(safe_broadcast, torch.ones(50_000))
 
         results = net.run(body, store_place=net.switch.place, timings=strikes.UNHURRIED)
     text = one_verdict(results, MissingRankError, [0, 2])

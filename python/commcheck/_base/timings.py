@@ -35,6 +35,10 @@ class Timings:
     failover_leader: float = 1.0  # for a subgroup's first rank to open a store
     failover_grace: float = 0.2  # for the move to that store, past the call's deadline
 
+    # A group's first call
+    host_setup: float = 2.0  # for a host's ranks to meet in their segment, or they use the store
+    own_name: float = 0.2  # for DNS to say which address Gloo has
+
     # Links between hosts
     link_setup: float = 3.0  # for a rank's links to stand, or the group takes the store route
     link_next_address: float = 0.25  # before a listener's next address is tried as well

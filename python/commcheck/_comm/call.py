@@ -69,6 +69,7 @@ class Call:
     cause: Exception | None = None  # what only this rank knows of an error that all raise
     moving = ""  # this rank's part in a running transfer
     waiting = False  # for other ranks, rather than busy with work of its own
+    waited = 0.0  # in this round, while it was seen to be open
     _raised: CommCheckError | None = None
     warnings = 0  # so far
     _all_present = -math.inf  # when a round of this call last completed
@@ -203,7 +204,7 @@ class Call:
         refusal = None if comm.hosts else comm.bootstrap(self)
         outcome = refusal or comm.rounds.meet(self, signature, payload, source)
         self.waiting = False
-        self._all_present = clock.now()
+        self.note_all_present()
         if type(outcome) is not Verdict:
             return outcome  # type: ignore[return-value]
         if outcome.kind == GO:
@@ -212,16 +213,19 @@ class Call:
         self.fail(outcome.error())
 
     def note_all_present(self) -> None:
-        self._all_present = clock.now()
+        self._all_present, self.waited = clock.now(), 0.0
 
     def wait(self, done: Callable[[float], bool]) -> bool:
         """Calls `done(seconds)` until it is true. Returns False when it is time to give up."""
-        rounds = self.comm.rounds
+        rounds, since = self.comm.rounds, clock.now() - self.waited
         while not done(max(0.0, min(timings.call_interval, self._time_left()))):
             for hook in hooks.while_waiting:
                 hook()
             self.comm.read_group_timeout()
-            if rounds.closed() or self._time_left() <= 0 or rounds.gone():
+            if rounds.closed():
+                return False
+            self.waited = clock.now() - since
+            if self._time_left() <= 0 or rounds.gone():
                 return False
             if self._is_warning_due():
                 self.warnings += 1

@@ -37,7 +37,7 @@ def describe(comms: Sequence[Communicator], question: Question) -> Answer:
         comm, line, waited = busy, call.site.decode(), clock.now() - call.started
         sequence = _CHECKED, comm.key, call.number
         wait = Wait(*sequence, comm.ranks, call.title, line, waited, Certainty.BLOCKED).pack()
-        presence = Presence(line, waited, call.moving) if comm is asked else None
+        presence = Presence(line, call.waited, call.moving) if comm is asked else None
     return {
         "presence": presence,
         "wait": wait,

@@ -34,6 +34,7 @@ class ActiveCall(Waiter, Protocol):
 
     thread: int
     waiting: bool
+    waited: float
 
 
 class Communicator:

@@ -1,10 +1,9 @@
 """A group's first checked call: its ranks find each other, and learn who shares memory.
 
-Keys outlive restarts and group names repeat, so ranks use numbered attempts. A rank that finds
-its seat taken knows that the attempt is from an earlier run, marks it stale, and all move on.
 Records of dead ranks can complete the first round but never the second, which needs every rank to
-have read the first one's verdict. The keys and entries used here must stay readable by every
-release: it is how ranks find out that their versions differ.
+have read the first one's verdict. The ranks of a host make the second in their segment, so that the
+store hears only from their leader. The keys and entries of the rounds in the store must stay
+readable by every release: it is how ranks find out that their versions differ.
 """
 
 import contextlib
@@ -13,6 +12,7 @@ import json
 import socket
 import uuid
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from commcheck._base import (
@@ -30,7 +30,6 @@ from commcheck._base import (
 )
 from commcheck._native import host
 from commcheck._protocol import (
-    CLOSED,
     DAMAGE,
     GO,
     INCOMPATIBLE,
@@ -38,21 +37,23 @@ from commcheck._protocol import (
     Membership,
     Verdict,
     odd_ones_out,
+    sign,
 )
+from commcheck._rounds.attempts import take_seat
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.hierarchy import HierarchicalRounds
 from commcheck._rounds.interface import Rounds, Waiter
-from commcheck._rounds.links import END_KEYS, LinkRounds
-from commcheck._rounds.shared_memory import SharedMemoryRounds
-from commcheck._rounds.store import StoreRounds
+from commcheck._rounds.links import LinkRounds
+from commcheck._rounds.shared_memory import SharedMemoryRounds, read_records
 from commcheck._rounds.store_backed import StoreBackedRounds
 from commcheck._rounds.topology import MOST_IN_MESH, Topology
 from commcheck._rounds.wiring import Wiring, listen
-from commcheck._status import questions
-from commcheck._store import Connection, StoreLost, elect, own_addresses
+from commcheck._store import Connection, StoreLost, is_gloos_network, own_addresses
 
 # Raised whenever records, keys, the segment, pickled helpers or the order of transfers change.
 PROTOCOL = 6
+
+_ON_HOST = sign(call="the first round on a host")
 
 
 class Bootstrap(StoreBackedRounds):
@@ -62,6 +63,7 @@ class Bootstrap(StoreBackedRounds):
         super().__init__(members, store, parties=members.size)
         self._tree_only = tree_only
         self._listeners: list[socket.socket] = []
+        self._on_gloos_network = False
         self._looking: Future[None] | None = None
 
     def run(self, waiter: Waiter) -> Rounds | Verdict:
@@ -77,10 +79,12 @@ class Bootstrap(StoreBackedRounds):
 
     def arrived(self, store: Connection, number: int) -> dict[int, str]:
         entries = self.rounds.punctual(store, number)
-        return {self.members.ranks[index]: entry["site"] for index, entry in entries.items()}
+        return {
+            self.members.ranks[index]: entry["site"] for index, entry in entries.items() if entry
+        }
 
     def find_neighbours(self) -> None:
-        if self._looking is None or self._looking.wait(0):
+        if not self.watcher.knows_neighbours and (self._looking is None or self._looking.wait(0)):
             self._looking = self.client.start(self.watcher.find_neighbours)
 
     def warn(self, waiter: Waiter) -> None:
@@ -106,7 +110,7 @@ class Bootstrap(StoreBackedRounds):
 
     def _attempt(self, waiter: Waiter) -> Rounds | Verdict:
         me = self.members.group_rank
-        self.number = 0
+        self.number, self.host = 0, None
         if not self.store.has_moved:
             client = self.client
             try:
@@ -116,47 +120,55 @@ class Bootstrap(StoreBackedRounds):
                     raise
                 return Verdict(STALE)
 
-        verdict = self._round(waiter, process.memory_domain())
+        verdict = self._round(waiter, 1, process.memory_domain())
         if verdict.kind not in (GO, INCOMPATIBLE):
             return verdict
-        segment, seats = None, []
-        try:
-            if verdict.kind == GO:
-                seats = next(each for each in _unpack_hosts(verdict) if me in each)
-                segment = self._attach(verdict.message, seats)
-                if segment is None or len(seats) < self.members.size:
-                    self._listen(waiter, leads=segment is None or me == seats[0])
-            verdict = self._round(waiter, segment.token() if segment else f"alone {me}")
-        finally:
-            if segment:
-                segment.unlink()
+        hosts = _unpack_hosts(verdict) if verdict.kind == GO else [[me]]
+        seats = next(each for each in hosts if me in each)
+        name, segment = f"/commcheck-{verdict.message}-{seats[0]}", None
+        if len(hosts) > 1:
+            self._listen(waiter, leads=me == seats[0])
+        if entries := self._meet_on_host(waiter, name, seats):
+            verdict = self._round_of_host(waiter, entries)
+        else:
+            with self._attach(f"{name}-again", seats) as segment:
+                if segment is None and len(seats) > 1:
+                    self._listen(waiter, leads=True)
+                verdict = self._round(waiter, 2, segment.token() if segment else f"alone {me}")
         if verdict.kind != GO:
             return verdict
 
         members = self.members.on_hosts(_unpack_hosts(verdict))
         self.store.host = next(iter(verdict.ranks), None)
-        local = None
+        local = self.host
         if segment and len(members.local) > 1:
             local = host.SegmentRounds(segment, [seats.index(index) for index in members.local])
         if local and len(members.hosts) == 1:
             self.client.drop_spares()
             return SharedMemoryRounds(members, self.store, local)
-        if not (table := dict(json.loads(zlib.decompress(verdict.payloads[1])))):
+        listeners, on_gloos_network = json.loads(zlib.decompress(verdict.payloads[1]))
+        if not (table := dict(listeners)):
             return HierarchicalRounds(members, self.store, local)
         self.client.drop_spares()
         topology = Topology(members.hosts, self._tree_only)
         wiring = Wiring(me, verdict.message.encode(), topology, table, self._listeners)
         self._listeners = []
-        return LinkRounds(members, self.store, local, topology, wiring)
+        return LinkRounds(members, self.store, local, topology, wiring, on_gloos_network)
 
     def _listen(self, waiter: Waiter, leads: bool) -> None:
         in_mesh = self.members.size <= MOST_IN_MESH and not self._tree_only
-        if (leads or in_mesh) and settings.allows_links():
-            client, limit = self.client, Deadline(timings.link_setup)
-            found = Future(lambda: own_addresses(client), deferred=True)  # it may ask DNS
-            waiter.wait(lambda seconds: found.wait(seconds) or limit.expired)
-            if found.has_thread and found.wait(0):
-                self._listeners = listen(found.result())
+        if self._listeners or not (leads or in_mesh) or not settings.allows_links():
+            return
+        client, limit = self.client, Deadline(timings.link_setup)
+        found = Future(lambda: own_addresses(client), deferred=True)  # it may ask DNS
+        waiter.wait(lambda seconds: found.wait(seconds) or limit.expired)
+        if found.has_thread and found.wait(0):
+            self._listeners = listen(addresses := found.result())
+        if self._listeners and in_mesh:
+            same = Future(lambda: is_gloos_network(addresses), deferred=True)
+            self._on_gloos_network = (
+                same.has_thread and same.wait(timings.own_name) and same.result()
+            )
 
     def _await_attempt(self, waiter: Waiter) -> str:
         client = self.client
@@ -166,10 +178,9 @@ class Bootstrap(StoreBackedRounds):
             raise StoreLost(client.lost or "it gave no answer")
         return search.result()
 
-    def _round(self, waiter: Waiter, memory: object) -> Verdict:
+    def _entry(self, waiter: Waiter, memory: object) -> dict[str, object]:
         """Ranks that name the same `memory` are put on one host."""
-        self.number += 1
-        entry = {
+        return {
             "protocol": PROTOCOL,
             "version": __version__,
             "site": waiter.site.decode(),
@@ -177,20 +188,57 @@ class Bootstrap(StoreBackedRounds):
             "hosts_store": self.number == 2 and self.watcher.hosts_store(),
             "listens": [listener.getsockname()[:2] for listener in self._listeners],
             "links": settings.allows_links(),
+            "on_gloos_network": self._on_gloos_network,
         }
-        verdict = self.post(
-            waiter, self.members.group_rank, entry, functools.partial(self._decide, waiter)
-        )
-        if self.number == 1:
-            self.find_neighbours()
+
+    def _round(self, waiter: Waiter, number: int, memory: object) -> Verdict:
+        """One in which each rank posts for itself."""
+        self.number = number
+        own = {self.members.group_rank: self._entry(waiter, memory)}
+        verdict = self.post(waiter, own, functools.partial(self._decide, waiter))
+        all_present = verdict is not None and verdict.kind == GO
+        if self.number == 1 and not self.watcher.knows_neighbours:
+            is_job = all_present and self.members.size == self.watcher.world_size
+            self._looking = self.client.start(lambda s: self.watcher.find_neighbours(s, is_job))
+        if all_present:
+            waiter.note_all_present()
+        return self.settle(waiter, verdict)
+
+    def _meet_on_host(self, waiter: Waiter, name: str, seats: list[int]) -> dict[int, Any]:
+        """The entry of each seat, or none on any of them: they may not share memory after all."""
+        self.number = 2
+        with self._attach(name, seats) as segment:
+            if segment is None:
+                return {}
+            local = self.host = host.SegmentRounds(segment, list(range(len(seats))))
+            local.post(_ON_HOST, json.dumps(self._entry(waiter, name)).encode(), waiter.site)
+            limit = Deadline(
+                min(timings.host_setup, max(waiter.remaining, timings.least_round) / 2)
+            )
+            waiter.wait(lambda s: local.wait(min(s, limit.remaining)) or limit.expired)
+            if local.give_up():
+                self.host = None
+                return {}
+        records = read_records(local, seats)
+        return {seat: json.loads(record.payload or "null") for seat, record in records.items()}
+
+    def _round_of_host(self, waiter: Waiter, entries: dict[int, Any]) -> Verdict:
+        assert self.host is not None
+        decide, verdict = functools.partial(self._decide, waiter), None
+        if len(entries) == self.members.size:
+            verdict = decide(entries)
+        elif self.members.group_rank == min(entries):
+            verdict = self.post(waiter, entries, decide)
+        else:
+            verdict = self.follow(waiter, self.host, decide)
         if verdict is not None and verdict.kind == GO:
             waiter.note_all_present()
         return self.settle(waiter, verdict)
 
     def _decide(self, waiter: Waiter, entries: dict[int, Any]) -> Verdict:
         ranks = self.members.ranks
-        if damaged := [rank for index, rank in enumerate(ranks) if index not in entries]:
-            text = f"{waiter.title}: the greeting of {name_ranks(damaged)} changed in the store"
+        if damaged := [rank for index, rank in enumerate(ranks) if not entries.get(index)]:
+            text = f"{waiter.title}: the greeting of {name_ranks(damaged)} changed on its way"
             return Verdict(DAMAGE, (), damaged, message(text, []))
         if odd := odd_ones_out({ranks[i]: entry["protocol"] for i, entry in entries.items()}):
             text = f"{waiter.title}: incompatible commcheck version on {name_ranks(odd)}"
@@ -206,75 +254,31 @@ class Bootstrap(StoreBackedRounds):
         if len(hosts) > 1 and all(entry["links"] for entry in entries.values()):
             offered = {i: entry["listens"] for i, entry in entries.items() if entry["listens"]}
             table = Topology(sorted(map(sorted, hosts)), self._tree_only).needed(offered)
-        packed = [_pack_hosts(list(hosts)), zlib.compress(json.dumps([*table.items()]).encode())]
+        links = [*table.items()], all(entry["on_gloos_network"] for entry in entries.values())
+        packed = [_pack_hosts(list(hosts)), zlib.compress(json.dumps(links).encode())]
         # The message names the segments after the first round. After the second it is the token.
         return Verdict(GO, packed, store_host, uuid.uuid4().hex)
 
-    def _attach(self, nonce: str, seats: list[int]) -> host.Segment | None:
-        if len(seats) == 1:
-            return None
-        board_bytes = (128 << 10) + 256 * self.members.size
+    @contextlib.contextmanager
+    def _attach(self, name: str, seats: list[int]) -> Iterator[host.Segment | None]:
+        """The segment has its name for this long."""
+        segment, size = None, self.members.size
         try:
-            name = f"/commcheck-{nonce}-{seats[0]}"
-            return host.Segment(name, len(seats), seats.index(self.members.group_rank), board_bytes)
+            if len(seats) > 1:
+                seat = seats.index(self.members.group_rank)
+                segment = host.Segment(name, len(seats), seat, (128 << 10) + 256 * size)
         except OSError as error:
             log.logger.info("commcheck takes the store route: no shared memory (%s)", error)
-            return None
+        try:
+            yield segment
+        finally:
+            if segment:
+                segment.unlink()
 
     def _find_attempt(self, store: Connection) -> str:
-        members = self.members
         if not self.watcher.await_registration():
             raise StoreLost(self.client.lost)
-        hint = f"{members.key}/attempt"
-
-        def hinted() -> int:
-            return int(value) if (value := store.peek(hint)).isdigit() else 0
-
-        attempt = hinted()
-        while True:
-            rounds = StoreRounds(f"{members.key}/{attempt}", members.size)
-            if elect(store, f"{rounds.prefix}/seat/{members.group_rank}"):
-                verdict = rounds.verdict(store, 1)
-                # A mark of staleness may have been deleted with the attempt, but not the hint.
-                if verdict is None and hinted() <= attempt:
-                    return rounds.prefix
-                if verdict and verdict.kind == CLOSED and self._of_this_run(store, verdict):
-                    return rounds.prefix
-            attempt += 1
-            if hinted() < attempt:
-                store.set(hint, b"%d" % attempt)
-            for number in (1, 2):
-                rounds.propose(store, number, Verdict(STALE))
-
-    def _of_this_run(self, store: Connection, closure: Verdict) -> bool:
-        """Whether this rank is late for a closed attempt, rather than early after a restart."""
-        rank, mailbox = closure.message.split()
-        me = self.watcher.who
-        answered = questions.ask(store, me, [int(rank)], {}, Deadline(timings.answer))
-        entry = answered.get(int(rank)) or questions.read_registration(store, int(rank))
-        if entry is None or entry.mailbox != mailbox:
-            return False
-        if answered:
-            return not entry.answer["destroyed"]
-        if (state := entry.who.state(me)) == process.DEAD:
-            return not entry.who.predates(me)
-        return state is not None and not entry.exit_reason  # it is only slow to answer
-
-
-def release(store: Connection, members: Membership, attempt: str, last_round: int) -> None:
-    """Gives up a rank's seat. The last to do so deletes the attempt, which a later run can use."""
-    store.delete(f"{attempt}/seat/{members.group_rank}")
-    if store.add(f"{attempt}/released", 1) != members.size:
-        return
-    calls = StoreRounds(attempt + HierarchicalRounds.suffix, len(members.hosts))
-    if len(members.hosts) > 1:
-        calls.remove(store, range(max(1, last_round - 3), last_round + 3))
-    for key in ("report", "reporter", *END_KEYS):
-        store.delete(f"{calls.prefix}/{key}")
-    store.delete(f"{members.key}/alive")
-    store.delete(f"{attempt}/released")
-    # The first verdict goes last: while it stands, newcomers take the attempt for stale.
-    StoreRounds(attempt, members.size).remove(store, (2, 1))
+        return take_seat(store, self.members, self.watcher.who)
 
 
 def _pack_hosts(hosts: list[list[int]]) -> bytes:

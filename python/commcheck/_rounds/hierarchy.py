@@ -4,19 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from commcheck._base import process
 from commcheck._native.host import SegmentRounds
 from commcheck._protocol import (
-    CLOSED,
     Membership,
     Record,
     Verdict,
     judge,
     pack_records,
-    seal,
     unpack_records,
-    unpack_verdict,
-    unseal,
 )
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import Waiter
@@ -45,7 +40,7 @@ class HierarchicalRounds(StoreBackedRounds):
         host.post(signature, payload, waiter.site)
         if members.group_rank == members.local[0]:
             return self.settle(waiter, self._lead(waiter, host, decide))
-        return self.settle(waiter, self._follow(waiter, host, decide))
+        return self.settle(waiter, self.follow(waiter, host, decide))
 
     def arrived(self, store: Connection, number: int) -> dict[int, str]:
         entries = self.rounds.punctual(store, number)
@@ -58,32 +53,12 @@ class HierarchicalRounds(StoreBackedRounds):
     def post_for_host(
         self, waiter: Waiter, records: dict[int, Record], decide: Decide
     ) -> Verdict | None:
-        verdict = self.post(waiter, self._party, pack_records(records), decide)
-        if self.host is not None and (verdict is None or verdict.kind != CLOSED):
-            self.host.publish(seal(verdict and verdict.pack(), str(self.number)))
-        return verdict
-
-    def published(self, host: SegmentRounds) -> Verdict | None:
-        return unpack_verdict(unseal(host.published(), str(self.number)))
+        return self.post(waiter, {self._party: pack_records(records)}, decide)
 
     def _lead(self, waiter: Waiter, host: SegmentRounds, decide: Decide) -> Verdict | None:
         if not waiter.wait(host.wait):
             return self.give_up(decide)
         return self.post_for_host(waiter, read_records(host, self.members.local_ranks), decide)
-
-    def _follow(self, waiter: Waiter, host: SegmentRounds, decide: Decide) -> Verdict | None:
-        waiter.wait(lambda seconds: host.wait_published(seconds) or self._decided_without_leader())
-        # In a round that is decided, giving up only reads the store's copy of the verdict.
-        return self.published(host) or self.give_up(decide)
-
-    def _leader_is_stopped(self) -> bool:
-        return process.STOPPED in self.watcher.neighbours(self.members.local_ranks[:1]).values()
-
-    def _decided_without_leader(self) -> bool:
-        """A leader that is stopped after it has posted must not make its followers late too."""
-        if not self._leader_is_stopped():
-            return False
-        return self.client.run(lambda store: self.rounds.verdict(store, self.number)) is not None
 
     def _decide(self, number: int, source: int, entries: dict[int, Any]) -> Verdict:
         return judge_hosts(self.members.ranks, self._hosts, entries, number, source)

@@ -45,7 +45,7 @@ END_KEYS = ("links/ended", "links/asker")
 
 
 class LinkRounds(HierarchicalRounds):
-    max_payload = 32 << 10  # a second round would cost as much as carrying these bytes in the first
+    max_payload = 16 << 10  # beyond this, a second round costs less than the copies in the first
 
     def __init__(
         self,
@@ -54,9 +54,11 @@ class LinkRounds(HierarchicalRounds):
         host: SegmentRounds | None,
         topology: Topology,
         wiring: Wiring,
+        on_gloos_network: bool,
     ) -> None:
         super().__init__(members, store, host)
         self.topology = topology
+        self.on_gloos_network = on_gloos_network
         self.peers: dict[int, socket.socket] = {}  # the links for payloads, by group rank
         self._wiring: Wiring | None = wiring
         self._leads = members.group_rank == members.local[0]

@@ -5,7 +5,7 @@ verdict's key, which a party that gives up may win as well.
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from commcheck._protocol import Verdict, seal, unpack_verdict, unseal
@@ -25,14 +25,14 @@ class StoreRounds:
         self,
         store: Connection,
         number: int,
-        party: int,
-        entry: object,
+        own: Mapping[int, object],
         decide: Decide,
         posted: threading.Event | None = None,
     ) -> Verdict | None:
+        """`own` has the entry of each party that this rank posts for."""
         log, key = self._log(number), self._verdict(number)
-        store.append(log, seal([party, entry], log))
-        awaited = self.parties - store.add(self._arrivals(number), 1)
+        store.append(log, b"\n\n".join(seal(line, log) for line in own.items()))
+        awaited = self.parties - store.add(self._arrivals(number), len(own))
         if posted is not None:
             posted.set()
         if awaited == self.parties - 1 and number > 2:

@@ -2,11 +2,22 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from commcheck._base import Deadline, NoThread, message, process, timings
-from commcheck._protocol import CLOSED, DAMAGE, MISSING, STALE, Membership, Verdict
+from commcheck._native.host import SegmentRounds
+from commcheck._protocol import (
+    CLOSED,
+    DAMAGE,
+    MISSING,
+    STALE,
+    Membership,
+    Verdict,
+    seal,
+    unpack_verdict,
+    unseal,
+)
 from commcheck._rounds.failover import LeaderAbsent
 from commcheck._rounds.group_store import GroupStore
 from commcheck._rounds.interface import WARNING, Rounds, Waiter
@@ -72,15 +83,29 @@ class StoreBackedRounds(Rounds):
         noticed = self.watcher.store_host is not None and self.store.host is None
         return self.store.must_move() or client is not self.client or (noticed and not posted)
 
-    def post(self, waiter: Waiter, party: int, entry: object, decide: Decide) -> Verdict | None:
+    def post(self, waiter: Waiter, own: Mapping[int, object], decide: Decide) -> Verdict | None:
+        """A rank that leads a host also hands the verdict to the others there."""
         while True:
             client, posted = self.client, threading.Event()
             try:
-                return self._post(waiter, client, party, entry, decide, posted)
+                verdict = self._post(waiter, client, own, decide, posted)
+                break
             except StoreLost:
                 if not self.may_retry(client, posted.is_set()):
                     raise
             self.store.reach(waiter)
+        if self.host is not None and (verdict is None or verdict.kind != CLOSED):
+            self.host.publish(seal(verdict and verdict.pack(), str(self.number)))
+        return verdict
+
+    def follow(self, waiter: Waiter, host: SegmentRounds, decide: Decide) -> Verdict | None:
+        """The verdict of a round in which the host's leader posts for this rank."""
+        waiter.wait(lambda seconds: host.wait_published(seconds) or self._decided_without_leader())
+        # In a round that is decided, giving up only reads the store's copy of the verdict.
+        return self.published(host) or self.give_up(decide)
+
+    def published(self, host: SegmentRounds) -> Verdict | None:
+        return unpack_verdict(unseal(host.published(), str(self.number)))
 
     def give_up(self, decide: Decide) -> Verdict | None:
         number, closure = self.number, self._closure(self.gone())
@@ -175,14 +200,13 @@ class StoreBackedRounds(Rounds):
         self,
         waiter: Waiter,
         client: StoreClient,
-        party: int,
-        entry: object,
+        own: Mapping[int, object],
         decide: Decide,
         posted: threading.Event,
     ) -> Verdict | None:
         rounds, number = self.rounds, self.number
         future = client.start(
-            lambda store: rounds.take_part(store, number, party, entry, decide, posted),
+            lambda store: rounds.take_part(store, number, own, decide, posted),
             dedicated=not self.has_links,  # a fault is no time for a new connection
         )
         if not waiter.wait(future.wait):
@@ -192,6 +216,15 @@ class StoreBackedRounds(Rounds):
         if verdict is not None and verdict.kind != STALE:
             self.store.remember(self.suffix, number, verdict)
         return verdict
+
+    def _leader_is_stopped(self) -> bool:
+        return process.STOPPED in self.watcher.neighbours(self.members.local_ranks[:1]).values()
+
+    def _decided_without_leader(self) -> bool:
+        """A leader that is stopped after it has posted must not make its followers late too."""
+        if not self._leader_is_stopped():
+            return False
+        return self.client.run(lambda store: self.rounds.verdict(store, self.number)) is not None
 
     def _warn(self, store: Connection, waiter: Waiter, number: int) -> None:
         """One rank a host logs, and one of those does the asking for all."""

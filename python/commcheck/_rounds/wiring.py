@@ -157,6 +157,7 @@ class Wiring:
     def _begin(self, connection: socket.socket, handshake: Callable[[], _Handshake]) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _avoid_pacing(connection)
         steps = handshake()
         self._selector.register(connection, selectors.EVENT_READ, steps)
         self._resume(connection, steps)
@@ -178,6 +179,15 @@ class Wiring:
     def _fail(self, link: Link, host: str, port: int, error: OSError) -> None:
         self._untried[link] -= 1
         self.failures[link] = f"{error.strerror or error} at {_name([(host, port)])}"
+
+
+def _avoid_pacing(connection: socket.socket) -> None:
+    """BBR spreads a burst over time, which doubled that of a transfer. Other choices stand."""
+    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+    with contextlib.suppress(OSError):
+        if connection.getsockopt(*option, 16).startswith(b"bbr"):
+            connection.setsockopt(*option, b"reno")  # the one that any user may choose
+            connection.setsockopt(*option, b"cubic")
 
 
 def _read(connection: socket.socket, size: int) -> Generator[int, None, bytes]:

@@ -25,7 +25,7 @@ class Presence(NamedTuple):
     """A rank that is in the call, although the round has not counted it."""
 
     site: str
-    waited: float
+    waited: float  # while it saw the round open, which no delay in asking it changes
     moving: str  # its part in an unfinished transfer
 
 
@@ -57,7 +57,7 @@ def write_report(stall: Stall, statuses: Mapping[int, RankStatus]) -> Verdict:
     stalled = [rank for rank, presence in here.items() if presence.moving]
     # With everybody present by now, the one that has waited least came too late.
     least = min((presence.waited for presence in here.values()), default=0.0)
-    last = [rank for rank, presence in here.items() if presence.waited <= least + 0.02]
+    last = [rank for rank, presence in here.items() if presence.waited <= least]
     culprits = sorted(diagnosis.culprits or stalled or last)
 
     shown = dict.fromkeys([*culprits, *absent, *diagnosis.victims])

@@ -48,6 +48,7 @@ class Watcher:
         self._answers: collections.deque[tuple[float, str]] = collections.deque()  # times and keys
         self._stopping = threading.Event()
         self._neighbours: dict[int, Identity] = {}
+        self.knows_neighbours = False  # all of them
         self._resuming = threading.Lock()
         self._serving = client.start(self._serve, dedicated=True)
         if not self._serving.has_thread:
@@ -61,7 +62,7 @@ class Watcher:
                 return False
         return True
 
-    def find_neighbours(self, store: Connection) -> None:
+    def find_neighbours(self, store: Connection, all_registered: bool = False) -> None:
         """Learns which ranks run on this machine."""
         key = f"machine/{self.who.machine}"
         for line in filter(None, store.peek(key).split(b"\n")):
@@ -69,6 +70,7 @@ class Watcher:
                 case [int(rank), list(fields)] if len(fields) == len(Identity._fields):
                     if not (who := Identity(*fields)).predates(self.who):
                         self._neighbours[rank] = who
+        self.knows_neighbours |= all_registered
 
     def neighbour(self, rank: int) -> Identity | None:
         return self._neighbours.get(rank)

@@ -3,7 +3,7 @@
 from commcheck._store import election, mailbox
 from commcheck._store.client import Connection, StoreClient, StoreLost
 from commcheck._store.election import elect, publish_once
-from commcheck._store.server import Address, connect, own_addresses, serve
+from commcheck._store.server import Address, connect, is_gloos_network, own_addresses, serve
 
 __all__ = [
     "Address",
@@ -13,6 +13,7 @@ __all__ = [
     "connect",
     "elect",
     "election",
+    "is_gloos_network",
     "mailbox",
     "own_addresses",
     "publish_once",

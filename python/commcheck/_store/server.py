@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Collection
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -51,6 +52,19 @@ def own_addresses(job_client: StoreClient) -> list[str]:
                 probe.connect(server)  # sends nothing
                 return [probe.getsockname()[0]]
     return []
+
+
+def is_gloos_network(addresses: Collection[str]) -> bool:
+    """Whether `own_addresses` are as good as Gloo's, which by default goes by the host's name."""
+    if os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
+        return False
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return True
+    if all(ipaddress.ip_address(each).is_loopback for each in addresses):
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        return socket.getaddrinfo(socket.gethostname(), None)[0][4][0] in addresses
+    return False
 
 
 def _address_of(interface: str) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from commcheck import _torch
 from commcheck._comm import Communicator
 from commcheck._rounds import LinkRounds, Topology
 from commcheck._transport.gloo import GlooTransport
@@ -11,7 +12,7 @@ from commcheck._transport.links import LinkTransport
 from commcheck._transport.plan import Plan
 from commcheck._transport.shared_memory import SharedMemoryTransport
 
-# Bulk stays on the user's backend, whose network may be far faster.
+# Bulk stays on the user's backend if its network is another, which may be far faster.
 _MOST_IN_MESH = 16 << 20  # bytes of one move
 _MOST_IN_TREE = 1 << 20  # bytes of all moves, which a leader sends to each of its neighbours
 
@@ -40,7 +41,9 @@ def links_for(comm: Communicator, plan: Plan) -> Topology | None:
     if type(rounds) is not LinkRounds or not rounds.has_links:
         return None
     if rounds.topology.is_mesh:
-        fits = plan.longest <= _MOST_IN_MESH
+        fits = plan.longest <= _MOST_IN_MESH or (
+            rounds.on_gloos_network and _torch.backend_names(comm.live_group()).get("cpu") == "gloo"
+        )
     else:
         to_all = plan.collective in ("broadcast", "all_gather")
         fits = to_all and plan.longest * plan.width <= _MOST_IN_TREE
