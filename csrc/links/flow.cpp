@@ -7,8 +7,8 @@
 namespace commcheck::links {
 namespace {
 
-// For one system call: small enough for the cache, and for the other end to work meanwhile.
-constexpr size_t kPieceBytes = 256 << 10;
+// For one system call. A piece that has arrived is checksummed while it is still in the cache.
+constexpr size_t kSendBytes = 1 << 20, kReceiveBytes = 256 << 10;
 constexpr size_t kPieceParts = 64;
 
 }  // namespace
@@ -54,7 +54,7 @@ void Flow::checksum(Payload& payload, size_t end) {
 // Returns whether the socket took or gave a piece.
 bool Flow::move(int socket, Job& job, bool sending) {
   Payload& payload = *job.payload;
-  size_t room = std::min(kPieceBytes, (sending ? payload.present : payload.size) - job.cursor.done);
+  size_t room = sending ? std::min(kSendBytes, payload.present - job.cursor.done) : std::min(kReceiveBytes, payload.size - job.cursor.done);
   iovec piece[kPieceParts];
   msghdr message = {};
   message.msg_iov = piece;

@@ -1,4 +1,4 @@
-"""Calls on one host that make no `Call`, alone and with ranks that make one."""
+"""Calls that make no `Call`, alone and with ranks that make one."""
 
 import contextlib
 import mmap
@@ -12,8 +12,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import commcheck
+import netns
 import strikes
 from commcheck import (
     CommCheckError,
@@ -31,15 +33,16 @@ from commcheck import (
     safe_gather_object,
 )
 from commcheck._base import hooks
-from commcheck._comm import Call, communicator_of, own_call
+from commcheck._comm import Call, communicator_of, describe_route, own_call
 from commcheck._native import host
 from commcheck._ops import ordinary_calls
+from commcheck._rounds import bootstrap, topology
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
 from waiting import Flags, wait_for
 
 # On both sides of a record, a piece, a chunk and the ring.
-SIZES = [1, 8, 4095, 4096, 4097, 32768, 32769, 65537, 300_001, (1 << 20) + 1]
+SIZES = [1, 8, 4095, 4096, 4097, 16384, 16385, 32768, 32769, 65537, 300_001, (1 << 20) + 1]
 
 
 def meet():
@@ -52,8 +55,12 @@ def noise(seed, size):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-@pytest.mark.ranks(2)
-def test_plain_arguments_enter_no_call(rank):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_plain_arguments_enter_no_call(hosts):
+    launch(make_plain_calls, 2, hosts=hosts)
+
+
+def make_plain_calls(rank):
     meet()
     Call.__enter__ = None
     for make in (torch.from_numpy, np.copy, lambda a: torch.nn.Parameter(torch.tensor(a), False)):
@@ -63,7 +70,7 @@ def test_plain_arguments_enter_no_call(rank):
             assert np.array_equal(safe_all_gather(make(data[rank]), timeout=30), data)
             gathered = safe_gather(make(data[rank]), 1, tag="é")
             assert np.array_equal(gathered, data) if rank else gathered is None
-    for text in ("short", "long" * 2000):
+    for text in ("short", "long" * 5000):
         assert safe_broadcast_str(None if rank else text) == text
         assert safe_broadcast_object(None if rank else {text: [1.5]}) == {text: [1.5]}
     assert safe_all_gather_object((rank,)) == [(0,), (1,)]
@@ -81,8 +88,13 @@ def test_a_call_of_several_rounds_is_logged_once(rank):
     assert b"safe_broadcast_object\0\0test_native_calls.py:" in bytes(host.call_log())
 
 
-@pytest.mark.ranks(3)
-def test_ranks_choose_for_themselves_and_keep_count(rank):
+@pytest.mark.parametrize(("hosts", "mesh"), [(1, 16), (2, 16), (3, 16), (2, 0)])
+def test_ranks_choose_for_themselves_and_keep_count(hosts, mesh):
+    launch(lambda rank: mix_both_kinds(rank, mesh), 3, hosts=hosts)
+
+
+def mix_both_kinds(rank, mesh):
+    topology.MOST_IN_MESH = bootstrap.MOST_IN_MESH = mesh
     meet()
     shared, own = random.Random(0), random.Random(rank + 1)
     for turn in range(150):
@@ -205,8 +217,52 @@ def test_damage_in_the_ring(collective):
     assert "from rank 0 within bytes 0-19999 of 20000" in text
 
 
+@pytest.mark.parametrize("collective", [safe_broadcast, safe_gather, safe_all_gather])
+def test_damage_on_a_link(collective):
+    root = [] if collective is safe_all_gather else [2 * (collective is safe_gather)]
+    with netns.Network(2) as net:
+
+        def body(rank):
+            meet()
+            Call.__enter__ = None
+            data = np.full(50_000, ord("a") if rank == 1 - (collective is safe_broadcast) else 0, np.uint8)
+            outcome = attempt(collective, data, *root)
+            collective(data, *root)
+            return outcome
+
+        net.flip_bit(*net.hosts, word=b"aaaa")
+        results = net.run(body, 4, store_place=net.switch.place)
+    assert type(results[0].error) is CorruptionError
+    text = one_verdict(results, CorruptionError, results[0].error.ranks)
+    assert "within bytes 0-49999 of 50000" in text and 2 in results[0].error.ranks
+
+
+@pytest.mark.parametrize("call", ["broadcast", "all_gather", "str", "object"])
+def test_the_links_break_in_the_first_round_of_a_call(call):
+    def body(rank):
+        meet()
+        Call.__enter__ = None if rank else Call.__enter__
+        dist.barrier()
+        if rank == 0:
+            communicator_of(None).rounds._close_tree()
+        data = noise(rank, 50_000)
+        with contextlib.nullcontext() if rank else ordinary_calls():
+            if call == "broadcast":
+                assert np.array_equal(safe_broadcast(data, 3), noise(3, 50_000))
+            elif call == "all_gather":
+                assert np.array_equal(safe_all_gather(data), [noise(r, 50_000) for r in range(4)])
+            elif call == "str":
+                assert safe_broadcast_str(f"{rank}é" * 50_000, 3) == "3é" * 50_000
+            else:
+                assert safe_all_gather_object(rank) == [0, 1, 2, 3]
+        return describe_route()
+
+    assert all("store" in route for route in launch(body, 4, hosts=2))
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize("size", [8, 4 << 20])
-def test_a_long_wait_is_seen_and_ends_at_ctrl_c(size, tmp_path):
+def test_a_long_wait_is_seen_and_ends_at_ctrl_c(size, hosts, tmp_path):
     flags = Flags(tmp_path)
 
     def body(rank):
@@ -227,18 +283,19 @@ def test_a_long_wait_is_seen_and_ends_at_ctrl_c(size, tmp_path):
         with pytest.raises(MissingRankError):
             safe_barrier()
 
-    error = launch(body, 2, timings=strikes.UNHURRIED)[1].error
+    error = launch(body, 2, hosts=hosts, timings=strikes.UNHURRIED)[1].error
     assert type(error) is MissingRankError and "KeyboardInterrupt" in str(error)
 
 
-def test_a_rank_that_is_killed_in_a_transfer():
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_a_rank_that_is_killed_in_a_transfer(hosts):
     def body(rank):
         meet()
         if rank == 1:
             Call.move = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         return attempt(safe_broadcast, np.zeros(128 << 20, np.uint8))  # far more than 2 ms
 
-    results = launch(body, 3, may_die=[1], timings=strikes.UNHURRIED)
+    results = launch(body, 3, hosts=hosts, may_die=[1], timings=strikes.UNHURRIED)
     assert "killed" in one_verdict(results, MissingRankError, [1])
 
 

@@ -19,8 +19,9 @@ from commcheck import MissingRankError, safe_all_gather, safe_barrier, safe_broa
 from commcheck._buffers import host_digests
 from commcheck._comm import communicator_of, describe_route
 from commcheck._native.links import Flow, Tree, TreeRounds
-from commcheck._rounds import Topology, bootstrap, topology
-from commcheck._store import Connection
+from commcheck._rounds import Topology, bootstrap, topology, wiring
+from commcheck._store import Connection, is_gloos_network
+from commcheck._transport import GlooTransport
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
 from waiting import Flags, has_ended, is_stopped, wait_for
@@ -74,6 +75,39 @@ def test_healthy_calls_use_neither_the_store_nor_gloo(size, hosts, mesh):
         return used
 
     assert launch(body, size, hosts=hosts) == [[]] * size
+
+
+@pytest.mark.parametrize("transport", ["TCP", "IBVERBS"])
+def test_bulk_takes_the_links_only_on_gloos_network(transport):
+    def body(rank):
+        if rank == 1:
+            os.environ["GLOO_DEVICE_TRANSPORT"] = transport
+        used, run = [], GlooTransport.run
+        GlooTransport.run = lambda self: used.append(self) or run(self)
+        assert not safe_broadcast(np.full((16 << 20) + 1, rank, np.uint8)).any()
+        assert not safe_broadcast(np.full((16 << 20) + 1, rank, np.uint8)).any()
+        return len(used)
+
+    assert launch(body, 2, hosts=2) == [2 * (transport != "TCP")] * 2
+
+
+def test_gloos_network_is_that_of_the_hosts_name(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(socket, "gethostname", lambda: "10.1.0.7")
+    assert is_gloos_network(["10.1.0.7"]) and not is_gloos_network(["10.2.0.7"])
+
+
+@pytest.mark.parametrize("default", [b"bbr", b"reno"])
+def test_links_leave_bbr_and_no_other_congestion_control(default):
+    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+    with socket.socket() as link:
+        try:
+            link.setsockopt(*option, default)
+        except OSError:
+            pytest.skip("this kernel does not offer it")
+        wiring._avoid_pacing(link)
+        chosen = link.getsockopt(*option, 16).rstrip(b"\0")
+    assert chosen in ([b"cubic", b"reno"] if default == b"bbr" else [default])
 
 
 @pytest.mark.parametrize("name", ["COMMCHECK_LINKS", "COMMCHECK_PORTS"])
