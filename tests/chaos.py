@@ -27,7 +27,21 @@ CALLS = ["str", "broadcast", "gather", "all_gather", "ragged", "object", "barrie
 BY_PARTS = ["reduce_scatter", "scatter", "all_to_all"]
 CALLS += ["all_reduce", *BY_PARTS]
 FAULTS = [None] * 8 + ["slow", "tag", "argument", "flip"]
-EDGES = [0, 1, 4095, 4096, 4097, 32768, 65536, 65537, 1 << 20, (1 << 20) + 1, (4 << 20) + 3]
+EDGES = [
+    0,
+    1,
+    4095,
+    4096,
+    4097,
+    16384,
+    16385,
+    32768,
+    65536,
+    65537,
+    1 << 20,
+    (1 << 20) + 1,
+    (4 << 20) + 3,
+]
 ERRORS = {
     "tag": commcheck.MismatchError,
     "argument": commcheck.RankError,

@@ -225,7 +225,9 @@ def test_damage_on_a_link(collective):
         def body(rank):
             meet()
             Call.__enter__ = None
-            data = np.full(50_000, ord("a") if rank == 1 - (collective is safe_broadcast) else 0, np.uint8)
+            data = np.full(
+                50_000, ord("a") if rank == 1 - (collective is safe_broadcast) else 0, np.uint8
+            )
             outcome = attempt(collective, data, *root)
             collective(data, *root)
             return outcome

@@ -14,7 +14,7 @@ from typing import Any, Final
 import numpy as np
 
 from commcheck._base import hooks, settings, stacks
-from commcheck._buffers import host_array
+from commcheck._buffers import array_of, host_array
 from commcheck._comm import Call, Communicator, ResumedCall, communicator_of, sign_step
 from commcheck._native import calls as native
 from commcheck._ops.arrays import broadcast, gather
@@ -95,7 +95,7 @@ def _reduce_by_plans(call: ResumedCall, value: Any, op: str) -> None:
 
 
 def _broadcast_array(call: Call, root: int, value: Any) -> None:
-    array = host_array(value)
+    array = array_of(value)
     if (received := broadcast(call, root, array)) is not None:
         array.commit(received)
 
