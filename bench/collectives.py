@@ -164,7 +164,7 @@ def sweep(ranks: Ranks, plot: Path | None) -> None:
 
     from commcheck import safe_broadcast
 
-    sizes = sorted({8, *(4**power for power in range(3, 15)), 4097, 16 * MIB + 1})
+    sizes = sorted({8, *(4**power for power in range(3, 15)), 4097, 16385})
     memory = torch.ones(sizes[-1], dtype=torch.uint8)
 
     def measure(data: torch.Tensor) -> dict[str, float]:
