@@ -277,6 +277,13 @@ def footprint(ranks: Ranks) -> None:
     ranks.say(f"shared memory: {shared / ranks.size / MIB:.2f} MiB a rank")
 
 
+def run_as_ranks(size: int, bind: bool = False) -> None:
+    """Runs this command again under mpiexec, with `--as-rank`."""
+    mpiexec, binding = Path(sys.executable).with_name("mpiexec"), ["-bind-to", "hwthread"] * bind
+    command = [mpiexec, *binding, "-n", str(size), sys.executable, *sys.argv, "--as-rank"]
+    subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows that this regex finds")
@@ -288,11 +295,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask DNS about each store connection
     if not options.as_rank:
-        mpiexec = Path(sys.executable).with_name("mpiexec")
         for size in [2] if options.only == "sweep" else options.ranks:
-            binding = ["-bind-to", "hwthread"] * options.bind
-            command = [mpiexec, *binding, "-n", str(size), sys.executable, *sys.argv, "--as-rank"]
-            subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+            run_as_ranks(size, options.bind)
         return
     import torch.distributed as dist
 

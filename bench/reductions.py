@@ -7,12 +7,9 @@ The method is that of collectives.py. `--only kernel` times the additions alone,
 
 import argparse
 import os
-import subprocess
-import sys
 import timeit
-from pathlib import Path
 
-from collectives import MIB, Ranks
+from collectives import MIB, Ranks, run_as_ranks
 
 SIZES = {"1 KiB": 1024, "1 MiB": MIB, "64 MiB": 64 * MIB}
 
@@ -126,10 +123,8 @@ def main() -> None:
     if not options.as_rank:
         if options.only in ("", "kernel"):
             kernels()
-        mpiexec = Path(sys.executable).with_name("mpiexec")
         for size in options.ranks if options.only != "kernel" else ():
-            command = [mpiexec, "-n", str(size), sys.executable, *sys.argv, "--as-rank"]
-            subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+            run_as_ranks(size)
         return
     import torch.distributed as dist
 

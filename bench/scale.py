@@ -99,11 +99,14 @@ def first_call() -> None:
         sockets = psutil.Process().net_connections()
         return first, later, sum(bool(s.raddr) and s.raddr[1] == port for s in sockets) - 1
 
-    first, later, connections = np.mean(run_ranks(body, 4, hosts=2), axis=0)
-    print(
-        f"store requests a rank: {first:.1f} in a group's first call and {later:.0f} in the next "
-        f"100; {connections:.0f} connections besides torch's"
-    )
+    for hosts in (1, 2):
+        counts = np.array(run_ranks(body, 8 * hosts, hosts=hosts, timeout=300))
+        first, later, connections = counts.mean(axis=0)
+        print(
+            f"{hosts} host(s) of 8 ranks, store requests a rank: {first:.1f} in a group's first "
+            f"call (a leader {counts[::8, 0].mean():.1f}) and {later:.0f} in the next 100; "
+            f"{connections:.0f} connections besides torch's"
+        )
 
 
 def link(listener: socket.socket, delay: float) -> tuple[socket.socket, socket.socket]:
