@@ -111,6 +111,26 @@ void bind_host(py::module_ module) {
   module.def("delay_death", &host::delay_death);
   module.def("let_die", &host::let_die);
   module.def("fail_at_exit", &host::fail_at_exit);
+  // Python 3.11 makes a frame's object on demand, which can start the collector. If a finalizer
+  // then lets that frame's thread run on, the object points to freed memory. So all are made at
+  // once.
+  module.def("thread_frames", [](const py::object& thread) {
+    struct CollectorPause {
+      const bool was_on = PyGC_Disable();
+      ~CollectorPause() {
+        if (was_on) PyGC_Enable();
+      }
+    } const pause;
+    const py::dict frames = py::handle(PySys_GetObject("_current_frames"))();
+    for (const auto& [ident, innermost] : frames) {
+      if (!thread.is_none() && !thread.equal(ident)) continue;
+      for (auto frame = py::reinterpret_borrow<py::object>(innermost); frame;) {
+        PyFrameObject* outer = PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+        frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(outer));
+      }
+    }
+    return frames;
+  });
   module.def("is_terminated", &host::is_terminated);
   module.attr("LONGEST_DELAY") = host::kDelaySeconds;
   module.def("listens_on", &host::listens_on);

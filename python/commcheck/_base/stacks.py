@@ -12,6 +12,7 @@ from types import FrameType
 
 from commcheck._base.errors import CommCheckError
 from commcheck._base.text import clip, name_exception
+from commcheck._native import host
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -53,7 +54,12 @@ def users_site(innermost: FrameType) -> str:
 
 def frame_of(thread: int) -> FrameType | None:
     """The innermost frame of a thread, if it is alive."""
-    return sys._current_frames().get(thread)
+    return host.thread_frames(thread).get(thread)
+
+
+def all_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread. Unlike `sys._current_frames`, it is safe to walk."""
+    return host.thread_frames(None)
 
 
 def main_frame() -> FrameType | None:

@@ -218,7 +218,7 @@ def has_work_elsewhere() -> bool:
 def _is_alone() -> bool:
     main = threading.main_thread().ident
     # Not in a variable: they include this frame, and the cycle would keep every thread's locals.
-    return all(_is_bystander(f) for ident, f in sys._current_frames().items() if ident != main)
+    return all(_is_bystander(f) for ident, f in stacks.all_frames().items() if ident != main)
 
 
 def _is_bystander(innermost: FrameType) -> bool:
