@@ -44,6 +44,10 @@ std::optional<std::string_view> broadcast_message(Call& call, long root, py::obj
   return view(bytes);
 }
 
+py::object as_message(const py::object& bytes) {
+  return bytes ? py::object(py::make_tuple(bytes)) : py::none();
+}
+
 // Whether an object is small, and pickles without any code of the program's or of a library's.
 bool is_plain(PyObject* object, long& room, int depth = 0) {
   if ((room -= 16) < 0 || depth > 16) return false;
@@ -92,10 +96,7 @@ py::object broadcast_str(Call& call, py::handle text, py::handle src) {
   py::object bytes;
   if (sending) bytes = own(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kExact));
   const auto message = broadcast_message(call, root, bytes);
-  if (!message) {
-    const py::object own_message = sending ? py::object(py::make_tuple(bytes)) : py::none();
-    bytes = call.hand_over("broadcast_message", root, own_message)[py::int_(0)];
-  }
+  if (!message) bytes = call.hand_over("broadcast_message", root, as_message(bytes))[py::int_(0)];
   if (sending) return py::reinterpret_borrow<py::object>(text);
   return own(message ? PyUnicode_DecodeUTF8(message->data(), message->size(), kExact)
                      : PyUnicode_FromEncodedObject(bytes.ptr(), "utf-8", kExact));
@@ -108,7 +109,7 @@ py::object broadcast_object(Call& call, py::handle object, py::handle src) {
   py::object bytes;
   if (sending && !(bytes = dump(call, object))) return {};
   const auto message = broadcast_message(call, root, bytes);
-  if (!message) return call.hand_over("broadcast_object", root, object);
+  if (!message) return call.hand_over("broadcast_object", root, object, as_message(bytes));
   return after_unpickling(
       call, sending ? py::reinterpret_borrow<py::object>(object) : load(call, *message, bytes));
 }

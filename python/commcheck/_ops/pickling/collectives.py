@@ -4,12 +4,13 @@ from typing import Any
 
 from commcheck._comm import Call
 from commcheck._ops.pickling.pickler import dump, load
-from commcheck._transport import broadcast_message, gather_messages
+from commcheck._transport import Message, broadcast_message, gather_messages
 
 
-def broadcast_object(call: Call, root: int, obj: Any) -> Any:
+def broadcast_object(call: Call, root: int, obj: Any, announced: Message | None = None) -> Any:
+    """`announced` is the pickle whose size a native call has posted. `dump` may give another."""
     sending = root == call.comm.group_rank
-    message = broadcast_message(call, root, dump(obj) if sending else None)
+    message = broadcast_message(call, root, (announced or dump(obj)) if sending else None)
     result = obj if sending else load(message)
     call.step("unpickle")
     return result
