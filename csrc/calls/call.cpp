@@ -9,6 +9,7 @@ namespace commcheck::calls {
 namespace {
 
 constexpr size_t kMostKinds = 1024;
+constexpr size_t kMostHops = 64 << 10;  // an all-gather's route has one for each rank
 constexpr const char* kStepNames[] = {"allocate", "confirm", "unpickle"};
 
 struct Names {
@@ -153,7 +154,7 @@ void Call::end(bool made) {
 
 void Call::fail(py::error_already_set& error) {
   if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-  continue_in("fail", error.value(), overwrites_input);
+  continue_in("fail", error.value(), overwrites_input, midway_);
 }
 
 const py::object& Call::resumed() {
@@ -202,7 +203,10 @@ const Kind* Call::describe(long root, const ArrayView* array, py::handle op) {
       kind.complex = dtype.find("complex") != std::string::npos;
       if (!op.is_none()) kind.kernel = reduce::find_kernel(dtype, op.cast<std::string>());
     }
-    if (kinds.size() >= kMostKinds) kinds.clear();
+    if (kinds.size() >= kMostKinds || group_->hops >= kMostHops) {
+      kinds.clear();
+      group_->hops = 0;
+    }
     found = kinds.emplace(key, std::move(kind)).first;
   }
   kind_ = &found->second;
@@ -233,6 +237,7 @@ void Call::post(py::handle signature, int64_t source, std::string_view payload) 
     py::setattr(py_rounds_, names().number, py::int_(number));
     group_->links->post(number, record, source, false);
   }
+  midway_ = true;
 }
 
 bool Call::await_on_host() {
@@ -276,6 +281,7 @@ const std::vector<std::string_view>& Call::await() {
     resumed_.attr("note_all_present")();
   }
   all_present_ = true;
+  midway_ = false;
   return payloads;
 }
 
@@ -287,7 +293,9 @@ void Call::move(const std::function<bool(double)>& pump, py::handle part) {
   }
   const py::cpp_function rest(
       [&](double seconds) { return without_gil([&] { return pump(seconds); }); });
+  midway_ = true;  // the handler of a signal that came meanwhile runs now
   part.is_none() ? continue_in("move_on_host", rest) : continue_in("move_on_links", part, rest);
+  midway_ = false;
 }
 
 }  // namespace commcheck::calls

@@ -81,6 +81,7 @@ struct Group {
   std::vector<std::string_view> payloads;  // of the last round
   std::string key;
   std::unordered_map<std::string, Kind> kinds;
+  size_t hops = 0;  // of their routes
 };
 
 struct ArrayView;
@@ -170,6 +171,7 @@ class Call {
   Kind* kind_ = nullptr;
   double started_ = 0;
   bool all_present_ = false;
+  bool midway_ = false;    // as that of a `Call`
   bool in_store_ = false;  // the group has given up its links during this call
 };
 

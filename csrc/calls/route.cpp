@@ -46,6 +46,7 @@ const Route* find_route(Call& call, const char* collective, long root, size_t si
         call.helpers.all.attr("route")(call.comm(), collective, root, size).cast<Legs>();
     for (const auto& [part, hops] : legs) {
       Leg& leg = route.legs.emplace_back(Leg{part, {}});
+      call.group().hops += hops.size();
       for (const auto& [sender, first_receiver, weight, origin, targets, chunk_bytes] : hops) {
         leg.hops.push_back({sender, first_receiver, weight, origin, targets, chunk_bytes});
       }

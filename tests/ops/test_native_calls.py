@@ -33,10 +33,11 @@ from commcheck import (
     safe_gather_object,
 )
 from commcheck._base import hooks
-from commcheck._comm import Call, communicator_of, describe_route, own_call
+from commcheck._comm import Call, ResumedCall, communicator_of, describe_route, own_call
 from commcheck._native import host
 from commcheck._ops import ordinary_calls
 from commcheck._rounds import bootstrap, topology
+from commcheck._transport.routing import HostTransport
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
 from waiting import Flags, wait_for
@@ -318,3 +319,44 @@ def test_a_second_thread_is_refused(tmp_path):
         thread.join()
 
     launch(body, 2)
+
+
+@pytest.mark.ranks(2, hosts=2)
+def test_the_pickle_that_was_announced_is_the_one_that_moves(rank):
+    """The Python route cuts these into parts, and would make a longer message."""
+    meet()
+    for value in ("€" * 30_000, [1 << 600_000], ["é" * 20_000 + str(each) for each in range(3)]):
+        assert safe_broadcast_object(None if rank else value) == value
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("where", ["round", "native transfer", "ordinary transfer"])
+def test_a_signal_handler_raises_where_no_failure_can_be_posted(where, hosts, tmp_path):
+    """A usable group would find this call's bytes on the link in its next one."""
+    flags = Flags(tmp_path)
+
+    def body(rank):
+        meet()
+        data, run = np.zeros(50_000, np.uint8), HostTransport.run
+        if rank == 0:
+            if where == "round":
+                flags.wait(["raised"])
+            HostTransport.run = lambda self: flags.wait(["raised"]) or run(self)
+            with ordinary_calls():
+                return attempt(safe_broadcast, data)
+
+        owner, name = (ResumedCall, "__init__") if where == "round" else (Call, "move")
+        real = getattr(owner, name)
+
+        def handler(*_):
+            setattr(owner, name, real)
+            flags.set("raised")
+            raise TimeoutError
+
+        setattr(owner, name, handler)
+        route = ordinary_calls if where == "ordinary transfer" else contextlib.nullcontext
+        with route(), pytest.raises(TimeoutError):
+            safe_broadcast(data)
+
+    error = launch(body, 2, hosts=hosts, timings=strikes.UNHURRIED)[0].error
+    assert type(error) is MissingRankError and error.ranks == (1,) and "TimeoutError" in str(error)

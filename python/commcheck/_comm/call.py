@@ -69,6 +69,7 @@ class Call:
     cause: Exception | None = None  # what only this rank knows of an error that all raise
     moving = ""  # this rank's part in a running transfer
     waiting = False  # for other ranks, rather than busy with work of its own
+    midway = False  # in a round or a transfer, so that no failure can be posted
     waited = 0.0  # in this round, while it was seen to be open
     _raised: CommCheckError | None = None
     warnings = 0  # so far
@@ -241,7 +242,7 @@ class Call:
             self.moving, finished = f"{part} ({error})", False
         if not finished:
             self.fail(self.comm.rounds.abandon(self).error())
-        self.moving, self.waiting = "", False
+        self.moving, self.waiting, self.waited = "", False, 0.0
 
     def fail(self, error: CommCheckError) -> NoReturn:
         """Raises an error that every rank is raising at this point."""
@@ -297,7 +298,7 @@ class Call:
         """Tells the other ranks of an exception on this one."""
         told = threading.Event()
         try:
-            if isinstance(error, Exception) and not self.waiting:
+            if isinstance(error, Exception) and not (self.waiting or self.midway):
                 self.failure = error
                 if self.comm.size > 1:
                     Future(lambda: self._log_failure(error, told), deferred=True)

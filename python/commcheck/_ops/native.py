@@ -74,7 +74,8 @@ def _describe(
     return signature, array.dtype, array.itemsize, empty
 
 
-def _fail(call: ResumedCall, error: BaseException, overwritten: bool) -> None:
+def _fail(call: ResumedCall, error: BaseException, overwritten: bool, midway: bool) -> None:
+    call.midway |= midway or call.comm.rounds.posted is not None
     try:
         call.__exit__(type(error), error, None)
     except BaseException as verdict:

@@ -29,9 +29,11 @@ class HostTransport(Transport):
 
     def run(self) -> Digests:
         digests: Digests = {}
+        self.call.midway = True  # others wait for bytes, or would leave theirs on a link
         for transport, hops in route(self.call.comm, self.plan, self.hops):
             for move, row in transport(self.call, self.plan, hops).run().items():
                 digests.setdefault(move, row)  # as it arrived, not as it was passed on
+        self.call.midway = False
         return digests
 
 
