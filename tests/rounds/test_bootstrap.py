@@ -1,5 +1,7 @@
 """A group's first call: what it asks of the store, and hosts whose ranks cannot all meet."""
 
+import os
+
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -8,10 +10,12 @@ import strikes
 from commcheck import MissingRankError, safe_all_gather, safe_barrier
 from commcheck._comm import communicator_of, hosts_of
 from commcheck._native import host
+from commcheck._protocol import STALE, Verdict
 from commcheck._rounds import Bootstrap
 from commcheck._store import Connection
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
+from waiting import Flags
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
@@ -55,3 +59,55 @@ def test_a_rank_that_is_killed_between_the_rounds(victim, hosts):
 
     results = launch(body, 4, hosts=hosts, may_die=[victim], timings=strikes.UNHURRIED)
     assert "killed" in one_verdict(results, MissingRankError, [victim])
+
+
+def test_a_leader_that_posts_too_late_is_blamed_and_not_its_host(tmp_path):
+    flags = Flags(tmp_path)
+
+    def body(rank):
+        os.environ["COMMCHECK_WARN_AFTER"] = "600"  # a warning would look too
+        post, arrived, append = Bootstrap.post, Bootstrap.arrived, Connection.append
+
+        def post_late(rounds, *arguments):
+            if rounds.number == 2:
+                flags.set("held")
+                flags.wait(["closed"])
+                Connection.append = lambda *line: append(*line) or flags.set("posted")
+            return post(rounds, *arguments)
+
+        def look_late(*arguments):
+            flags.set("closed")
+            flags.wait(["posted"])
+            return arrived(*arguments)
+
+        Bootstrap.arrived = look_late
+        if rank == 2:
+            Bootstrap.post = post_late
+        if rank == 0:
+            rounds = communicator_of(None).rounds
+            strikes.time_out_when(
+                lambda: flags.are_set(["held"])
+                and rounds.client.run(lambda store: rounds.rounds.entries(store, 2))
+            )
+        return attempt(safe_barrier)
+
+    results = launch(body, 4, hosts=2, timings=strikes.UNHURRIED | {"host_setup": 60})
+    assert "arrived just too late" in one_verdict(results, MissingRankError, [2])
+
+
+@pytest.mark.ranks(2)
+def test_a_stale_first_round_does_not_end_the_search_for_neighbours(rank):
+    """The records of dead ranks can complete it before the new ones have registered."""
+    known, real_attempt, round_of_host = [], Bootstrap._attempt, Bootstrap._round_of_host
+
+    def stale_at_first(rounds, waiter):
+        known.append(rounds.watcher.knows_neighbours)
+        Bootstrap._round_of_host = round_of_host if known[1:] else lambda *_: Verdict(STALE)
+        outcome = real_attempt(rounds, waiter)
+        assert rounds._looking.wait(60)
+        return outcome
+
+    Bootstrap._attempt = stale_at_first
+    strikes.set_timings(host_setup=60)
+    safe_barrier()
+    assert known == [False, False]

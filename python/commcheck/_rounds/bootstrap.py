@@ -76,6 +76,10 @@ class Bootstrap(StoreBackedRounds):
                     self._listeners.pop().close()
             if isinstance(outcome, Rounds) or outcome.kind != STALE:
                 return outcome
+            # Dead ranks may have completed the first round, before the new ones had registered.
+            if self._looking is not None:
+                self._looking.wait(timings.store_request)
+            self.watcher.knows_neighbours = False
 
     def arrived(self, store: Connection, number: int) -> dict[int, str]:
         entries = self.rounds.punctual(store, number)
@@ -228,7 +232,8 @@ class Bootstrap(StoreBackedRounds):
         if len(entries) == self.members.size:
             verdict = decide(entries)
         elif self.members.group_rank == min(entries):
-            verdict = self.post(waiter, entries, decide)
+            # Its own entry goes last, since that one is blamed if the post comes too late.
+            verdict = self.post(waiter, dict(reversed(entries.items())), decide)
         else:
             verdict = self.follow(waiter, self.host, decide)
         if verdict is not None and verdict.kind == GO:
