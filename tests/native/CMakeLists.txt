@@ -1,4 +1,4 @@
-# The shared-memory code without Python, for .ci/sanitize.
+# The code of shared memory and links without Python, for .ci/sanitize.
 cmake_minimum_required(VERSION 3.24)
 project(stress LANGUAGES CXX)
 
@@ -11,6 +11,8 @@ add_subdirectory(${csrc}/reduce reduce)
 
 find_package(Threads REQUIRED)
 add_executable(stress stress.cpp ${csrc}/host/round.cpp ${csrc}/host/segment.cpp
-                      ${csrc}/host/stream.cpp ${csrc}/host/all_reduce.cpp)
+                      ${csrc}/host/stream.cpp ${csrc}/host/all_reduce.cpp
+                      ${csrc}/links/flow.cpp ${csrc}/links/rounds.cpp ${csrc}/links/summary.cpp
+                      ${csrc}/links/tree.cpp)
 target_link_libraries(stress PRIVATE commcheck_crc32c commcheck_reduce Threads::Threads rt)
 target_link_options(stress PRIVATE "LINKER:--wrap=mmap,--wrap=munmap")

@@ -1,8 +1,9 @@
-// Threads stand for the ranks of one host, so that the sanitizers see all sides of a segment.
+// Threads stand for ranks, so that the sanitizers see all sides of a segment and of a link.
 // Linked with --wrap=mmap,--wrap=munmap: ThreadSanitizer tells memory apart by its address, so
 // every "rank" must get the same mapping.
 #include <sys/mman.h>
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +14,8 @@
 #include "crc32c/crc32c.h"
 #include "host/all_reduce.h"
 #include "host/store_policy.h"
+#include "links/flow.h"
+#include "links/rounds.h"
 
 #define CHECK(condition) \
   ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
@@ -28,13 +31,13 @@ void* mapping = nullptr;
 size_t mapped_bytes = 0;
 int mappers = 0;
 
-std::vector<std::unique_ptr<Rounds>> new_host() {
+std::vector<std::unique_ptr<Rounds>> new_host(size_t board_bytes = kBoardBytes) {
   std::vector<size_t> seats(kRanks);
   std::iota(seats.begin(), seats.end(), 0);
   const std::string name = "/commcheck-stress-" + std::to_string(getpid());
   std::vector<std::unique_ptr<Rounds>> ranks;
   for (size_t seat : seats) {
-    auto segment = std::make_shared<Segment>(name, kRanks, seat, kBoardBytes);
+    auto segment = std::make_shared<Segment>(name, kRanks, seat, board_bytes);
     ranks.push_back(std::make_unique<Rounds>(segment, seats));
   }
   return ranks;
@@ -263,6 +266,107 @@ void choosing_stores() {
   }
 }
 
+// Its buffers are smaller than a frame, so that sends and receives are partial.
+std::array<int, 2> new_link() {
+  std::array<int, 2> ends;
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  const int bytes = 4096;
+  for (const int end : ends) setsockopt(end, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
+  return ends;
+}
+
+// Ranks 0-2 share a host. Rank 0 is the parent of ranks 3 and 4, and rank 4 that of rank 5. Other
+// threads read the latest verdict, as the watcher does, and close one node's links in some round.
+void rounds_on_links(size_t seed) {
+  constexpr size_t kAll = 6;
+  const auto host = new_host(128 << 10);
+  const auto left = new_link(), right = new_link(), below = new_link();
+  links::Tree trees[] = {{-1, {left[0], right[0]}, 100},
+                         {left[1], {}, 100},
+                         {right[1], {below[0]}, 100},
+                         {below[1], {}, 100}};
+  links::Rounds ranks[kAll] = {{host[0].get(), &trees[0], {0, 1, 2}},
+                               {host[1].get(), nullptr, {0, 1, 2}},
+                               {host[2].get(), nullptr, {0, 1, 2}},
+                               {nullptr, &trees[1], {3}},
+                               {nullptr, &trees[2], {4}},
+                               {nullptr, &trees[3], {5}}};
+  const auto payload = [](uint64_t number, size_t rank) {
+    return noise(number + rank, (number + rank) * 3701 % 16385);
+  };
+  const auto check = [&](uint64_t number, const links::Summary& verdict) {
+    CHECK(verdict.payloads.size() == (number % 2 ? kAll : 1));
+    for (const auto& [rank, bytes] : verdict.payloads) CHECK(bytes == payload(number, rank));
+  };
+  const uint64_t healthy = 1 + seed % 9;
+  uint64_t last[kAll];
+  std::vector<std::thread> threads;
+  for (size_t rank = 0; rank < kAll; ++rank) {
+    threads.emplace_back([&, rank] {
+      for (uint64_t number = 1;; ++number) {
+        const int64_t source = number % 2 ? links::kEverybody : number / 2 % kAll;
+        ranks[rank].post(number, {"signature", payload(number, rank), "site"}, source, false);
+        while (!ranks[rank].wait(0.002) && !(rank < kRanks && host[rank]->closed())) {
+        }
+        if (!ranks[rank].verdict()) {
+          last[rank] = number - 1;
+          return rank < kRanks ? host[rank]->close() : void();
+        }
+        check(number, *ranks[rank].verdict());
+      }
+    });
+  }
+  for (links::Tree& tree : trees) threads.emplace_back([&] { tree.wait_closed(); });
+  for (const links::Rounds& rounds : ranks) {
+    for (uint64_t seen = 0; seen < healthy; std::this_thread::yield()) {
+      const auto [number, verdict] = rounds.latest();
+      if ((seen = number)) check(number, verdict);
+    }
+  }
+  trees[seed % std::size(trees)].close();
+  for (auto& thread : threads) thread.join();
+  const auto [least, most] = std::minmax_element(last, last + kAll);
+  CHECK(*least >= healthy && *most - *least <= 1);
+}
+
+// An all-gather round a ring, in which each rank cuts its memory in other places.
+void flows(size_t seed) {
+  const std::array<int, 2> ring[kRanks] = {new_link(), new_link(), new_link()};
+  const auto sent = [&](size_t sender) {
+    return noise(seed + sender, (seed + sender) % 4 * 70'001);
+  };
+  std::vector<std::vector<uint32_t>> digests[kRanks];
+  std::vector<std::thread> threads;
+  for (size_t rank = 0; rank < kRanks; ++rank) {
+    threads.emplace_back([&, rank] {
+      std::mt19937 dice(seed + rank);
+      std::string held[kRanks];
+      std::vector<links::Flow::Hop> hops;
+      for (size_t back = 0; back < kRanks; ++back) {
+        const size_t sender = (rank + kRanks - back) % kRanks, size = sent(sender).size();
+        held[sender] = back ? std::string(size, '?') : sent(sender);
+        links::Flow::Hop hop{back ? ring[rank][0] : -1, {}, {}, 64 << 10};
+        if (back + 1 < kRanks) hop.targets = {ring[(rank + 1) % kRanks][1]};
+        for (size_t at = 0, cut; at < size; at += cut) {
+          cut = std::min<size_t>(size - at, dice() % 3 * (dice() % 2000));
+          hop.parts.push_back({&held[sender][at], cut});
+        }
+        hops.push_back(hop);
+      }
+      links::Flow flow(hops);
+      while (!flow.pump(0.001)) {
+      }
+      for (size_t sender = 0; sender < kRanks; ++sender) {
+        CHECK(held[sender] == sent(sender));
+        digests[rank].push_back(flow.digests()[(rank + kRanks - sender) % kRanks]);
+      }
+    });
+  }
+  for (auto& thread : threads) thread.join();
+  CHECK(digests[0] == digests[1] && digests[0] == digests[2]);
+  for (const auto& ends : ring) close(ends[0]), close(ends[1]);
+}
+
 }  // namespace
 
 extern "C" {
@@ -286,5 +390,7 @@ int main() {
   on_each_rank(all_reduces);
   yielding();
   choosing_stores();
+  for (size_t seed = 0; seed < 36; ++seed) rounds_on_links(seed);
+  for (size_t seed = 0; seed < 8; ++seed) flows(seed);
   std::puts("stress: ok");
 }
