@@ -15,6 +15,7 @@ class Setting:
     backend: str = "gloo"
     device: str = "cpu"
     stand_in: bool = False  # for the GPUs and NCCL: see gpu/stand_in
+    links: bool = True  # without them, rounds take the store and payloads the backend
 
     def marks(self, **options):
         backend = "gloo" if self.stand_in else self.backend
@@ -29,8 +30,8 @@ class Setting:
         """Sets up a rank. On real NCCL, the runner has chosen its GPU."""
         import torch
 
-        if self.backend == "nccl" and self.device == "cpu":
-            os.environ["COMMCHECK_LINKS"] = "0"  # or only large payloads would be staged on the GPU
+        if not self.links:
+            os.environ["COMMCHECK_LINKS"] = "0"
         if self.stand_in:
             from transport.gpu import stand_in
 
@@ -42,11 +43,13 @@ class Setting:
 ONE_HOST = Setting("one-host", 3, 1)
 APART = Setting("host-a-rank", 3, 3)
 MIXED = Setting("2x2", 4, 2)
-ROUTES = (ONE_HOST, APART, MIXED)
+UNLINKED = Setting("2x2-no-links", 4, 2, links=False)
+ROUTES = (ONE_HOST, APART, MIXED, UNLINKED)
 
 NCCL_PAIR = Setting("nccl-pair", 2, 1, "nccl", "cuda")
 NCCL = Setting("nccl", 3, 2, "nccl", "cuda")
-CPU_OVER_NCCL = Setting("cpu-over-nccl", 3, 2, "nccl")
+# With links, only large payloads would be staged on the GPU.
+CPU_OVER_NCCL = Setting("cpu-over-nccl", 3, 2, "nccl", links=False)
 CUDA_OVER_GLOO = Setting("cuda-over-gloo", 3, 2, "gloo", "cuda")
 
 

@@ -31,7 +31,7 @@ each_store = pytest.mark.parametrize("store", ["agent", "rank0", "file"])
 def exchange(label, group=None):
     rank = dist.get_rank()
     assert safe_broadcast_str(f"{label} {rank}", 1, group=group) == f"{label} 1"
-    assert safe_broadcast(np.full(2000, rank), group=group).sum() == 0
+    assert safe_broadcast(np.full(3000, rank), group=group).sum() == 0
 
 
 @each_store

@@ -72,12 +72,16 @@ def test_before_a_call(hosts, victim, sign, flags):
 
 
 @each_signal
-@pytest.mark.parametrize(("hosts", "victim"), VICTIMS)
-def test_in_a_transfer(hosts, victim, sign):
+@pytest.mark.parametrize(
+    ("hosts", "victim", "links"), [*((*each, True) for each in VICTIMS), (2, 0, False)]
+)
+def test_in_a_transfer(hosts, victim, links, sign):
     collective = [safe_broadcast, safe_gather, safe_all_gather][(hosts + victim) % 3]
 
     def body(rank):
         process = strikes.processes()[victim]
+        if not links:
+            strikes.take_the_store_route()
         safe_barrier()
         if rank == victim:
             strikes.in_transfer(lambda: strikes.strike(sign))

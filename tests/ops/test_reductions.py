@@ -66,7 +66,7 @@ def test_results_are_those_of_a_fold_in_rank_order(rank, setting):
         ((0, 3), torch.float32, "sum"),
         ((2,), torch.int8, "sum"),
         ((5, 7), torch.float16, "max"),
-        ((1500,), torch.int64, "prod"),
+        ((2500,), torch.int64, "prod"),
         ((7, 10_001), torch.float32, "avg"),
         ((2, 250_001), torch.bfloat16, "sum"),
     ]

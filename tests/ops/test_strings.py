@@ -20,7 +20,7 @@ TEXTS = [
     "Zürich 東京 🙂",
     os.fsdecode(b"undecodable-\xff\xfe"),
     "\ud83d\ude42 a pair that must stay two surrogates",
-    *("x" * size for size in (4095, 4096, 4097, 65536, 65537)),
+    *("x" * size for size in (4095, 4096, 4097, 16384, 16385, 65536, 65537)),
     "é" * 1_500_001,
 ]
 

@@ -28,7 +28,7 @@ DTYPES = [
     "float8_e5m2",
 ]
 # In the record, in one piece, over the ring's end, and in several messages.
-COUNTS = [0, 1, 4096, 4097, 70_001, 5_000_003]
+COUNTS = [0, 1, 4096, 4097, 16384, 16385, 70_001, 5_000_003]
 
 
 def noise(seed, shape, dtype=torch.uint8, device="cpu"):
@@ -64,7 +64,7 @@ def run_all_three(rank, setting, root, shape, dtype=torch.uint8):
 @on(*EVERYWHERE)
 def test_every_dtype(rank, setting):
     for turn, name in enumerate(DTYPES):
-        for shape in [(), (3, 5), (2, 0), (3, 2000)]:
+        for shape in [(), (3, 5), (2, 0), (3, 6000)]:
             run_all_three(rank, setting, turn % setting.size, shape, getattr(torch, name))
 
 
@@ -135,7 +135,7 @@ def test_ragged(rank, setting):
 def test_numpy_arrays(rank, setting):
     record = np.dtype([("a", "i2"), ("b", "f8")])
     for dtype in map(np.dtype, ["?", "u2", ">f4", "c16", "M8[s]", "S3", record]):
-        for count in (6, 6000):
+        for count in (6, 18_000):
             want = (np.arange(count * dtype.itemsize) % 2).astype("u1").view(dtype).reshape(2, -1)
             mine = want.copy() if rank == 0 else np.zeros_like(want, order="F")[::-1]
             mine.flags.writeable = rank != 0
@@ -161,13 +161,15 @@ def test_a_view_of_some_fields_neither_sends_nor_overwrites_the_others(rank):
 
 
 @pytest.mark.ranks(2, timeout=170)
-def test_over_two_gibibytes_on_both_routes(rank):
+def test_over_two_gibibytes_on_each_route(rank):
     size = 2**31 + 12345
     marks = np.array([0, 2**31 - 1, 2**31, size - 1])
     data = np.zeros(size, np.uint8)
-    for turn, group in enumerate([None, torch.distributed.new_group()], start=1):
+    routes = [{}, {"COMMCHECK_HOST_ID": str(rank)}, {"COMMCHECK_LINKS": "0"}]
+    for turn, route in enumerate(routes, start=1):
+        os.environ.update(route)
+        group = torch.distributed.new_group()
         if rank == 0:
             data[marks] = marks % 100 + turn
         safe_broadcast(data, group=group)
         assert data[marks].tolist() == (marks % 100 + turn).tolist()
-        os.environ["COMMCHECK_HOST_ID"] = str(rank)  # for the second group

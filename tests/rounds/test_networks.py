@@ -49,14 +49,14 @@ def test_a_bit_flipped_on_the_wire():
     with netns.Network(2) as net:
 
         def body(rank):
-            data = torch.ones(4096) * (rank == 0)
+            data = torch.ones(8192) * (rank == 0)
             outcome = attempt(safe_broadcast, data)
-            assert torch.equal(safe_broadcast(data), torch.ones(4096))
+            assert torch.equal(safe_broadcast(data), torch.ones(8192))
             return outcome
 
         net.flip_bit(*net.hosts)
         text = one_verdict(net.run(body, 4), CorruptionError, [0, 2, 3])
-        assert "ranks 2-3  wrong data from rank 0 within bytes 0-16383" in text
+        assert "ranks 2-3  wrong data from rank 0 within bytes 0-32767" in text
         assert net.flips() == 1
 
 

@@ -24,7 +24,7 @@ from waiting import has_ended, wait_for
 def exchange(group):
     rank, leader = dist.get_rank(), dist.get_process_group_ranks(group)[0]
     assert safe_broadcast_str(str(rank), 2, group=group) == "2"
-    assert (safe_broadcast(np.full(2000, rank), group=group) == leader).all()
+    assert (safe_broadcast(np.full(3000, rank), group=group) == leader).all()
 
 
 @pytest.mark.parametrize(
