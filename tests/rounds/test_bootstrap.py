@@ -7,11 +7,12 @@ import pytest
 import torch.distributed as dist
 
 import strikes
-from commcheck import MissingRankError, safe_all_gather, safe_barrier
+from commcheck import MismatchError, MissingRankError, safe_all_gather, safe_barrier
 from commcheck._comm import communicator_of, hosts_of
 from commcheck._native import host
-from commcheck._protocol import STALE, Verdict
+from commcheck._protocol import STALE, Verdict, seal
 from commcheck._rounds import Bootstrap
+from commcheck._rounds.store import StoreRounds, await_verdict
 from commcheck._store import Connection
 from commcheck.testing._launch import launch
 from verdicts import attempt, one_verdict
@@ -111,3 +112,24 @@ def test_a_stale_first_round_does_not_end_the_search_for_neighbours(rank):
     strikes.set_timings(host_setup=60)
     safe_barrier()
     assert known == [False, False]
+
+
+@pytest.mark.parametrize("old", [[0], [0, 1]])
+def test_ranks_of_the_first_release_are_told_apart_without_a_time_out(old):
+    def as_released(rounds, store, number, own, decide, posted):
+        """Its keys are spelt out, since they may never change."""
+        (party,) = own
+        log = f"{rounds.prefix}/{number}/log"
+        entry = {"protocol": 2, "version": "0.0", "site": "old.py:1", "place": "here"}
+        store.append(log, seal([party, entry], log))
+        if store.add(f"{rounds.prefix}/arrivals", 1) < number * rounds.parties:
+            return await_verdict(store, f"{rounds.prefix}/{number}/verdict")
+        return rounds.propose(store, number, decide(rounds.entries(store, number)))
+
+    def body(rank):
+        if rank in old:
+            StoreRounds.take_part = as_released
+        return attempt(safe_barrier, timeout=3600)
+
+    odd = [0] if old == [0] else [2]
+    assert "incompatible" in one_verdict(launch(body, 3), MismatchError, odd)

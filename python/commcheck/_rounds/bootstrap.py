@@ -45,6 +45,7 @@ from commcheck._rounds.hierarchy import HierarchicalRounds
 from commcheck._rounds.interface import Rounds, Waiter
 from commcheck._rounds.links import LinkRounds
 from commcheck._rounds.shared_memory import SharedMemoryRounds, read_records
+from commcheck._rounds.store import StoreRounds
 from commcheck._rounds.store_backed import StoreBackedRounds
 from commcheck._rounds.topology import MOST_IN_MESH, Topology
 from commcheck._rounds.wiring import Wiring, listen
@@ -65,6 +66,12 @@ class Bootstrap(StoreBackedRounds):
         self._listeners: list[socket.socket] = []
         self._on_gloos_network = False
         self._looking: Future[None] | None = None
+        self._releases_differ = False
+
+    @property
+    def rounds(self) -> StoreRounds:
+        """Every release counts both rounds together, once the first has found that they differ."""
+        return StoreRounds(self.store.prefix, self.members.size, self._releases_differ)
 
     def run(self, waiter: Waiter) -> Rounds | Verdict:
         """The rounds that suit the group's hosts, or the verdict that says why there are none."""
@@ -127,6 +134,7 @@ class Bootstrap(StoreBackedRounds):
         verdict = self._round(waiter, 1, process.memory_domain())
         if verdict.kind not in (GO, INCOMPATIBLE):
             return verdict
+        self._releases_differ = verdict.kind == INCOMPATIBLE
         hosts = _unpack_hosts(verdict) if verdict.kind == GO else [[me]]
         seats = next(each for each in hosts if me in each)
         name, segment = f"/commcheck-{verdict.message}-{seats[0]}", None

@@ -17,9 +17,11 @@ Decide: TypeAlias = Callable[[dict[int, Any]], Verdict]  # damaged entries are a
 class StoreRounds:
     """Methods that return a verdict return None if it is unreadable even on a second try."""
 
-    def __init__(self, prefix: str, parties: int) -> None:
+    def __init__(self, prefix: str, parties: int, one_count: bool = False) -> None:
+        """With `one_count`, later rounds count on from the first, so none may be skipped."""
         self.prefix = prefix
         self.parties = parties
+        self._one_count = one_count
 
     def take_part(
         self,
@@ -32,7 +34,8 @@ class StoreRounds:
         """`own` has the entry of each party that this rank posts for."""
         log, key = self._log(number), self._verdict(number)
         store.append(log, b"\n\n".join(seal(line, log) for line in own.items()))
-        awaited = self.parties - store.add(self._arrivals(number), len(own))
+        counter, rounds = (1, number) if self._one_count else (number, 1)
+        awaited = rounds * self.parties - store.add(self._arrivals(counter), len(own))
         if posted is not None:
             posted.set()
         if awaited == self.parties - 1 and number > 2:
@@ -81,7 +84,8 @@ class StoreRounds:
                 store.delete(key)
 
     def _arrivals(self, number: int) -> str:
-        return f"{self.prefix}/{number}/arrivals"
+        """Every release counts a group's first round under this key."""
+        return f"{self.prefix}/arrivals" if number == 1 else f"{self.prefix}/{number}/arrivals"
 
     def _log(self, number: int) -> str:
         return f"{self.prefix}/{number}/log"
