@@ -110,11 +110,14 @@ def test_links_leave_bbr_and_no_other_congestion_control(default):
     assert chosen in ([b"cubic", b"reno"] if default == b"bbr" else [default])
 
 
-@pytest.mark.parametrize("name", ["COMMCHECK_LINKS", "COMMCHECK_PORTS"])
-def test_one_rank_can_forbid_links(name):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("COMMCHECK_LINKS", "0"), ("COMMCHECK_PORTS", "0"), ("GLOO_DEVICE_TRANSPORT", "TCP_TLS")],
+)
+def test_one_rank_can_forbid_links(name, value):
     def body(rank):
         if rank == 1:
-            os.environ[name] = "0"
+            os.environ[name] = value
             socket.socket.listen = None
         return exchange(rank)
 

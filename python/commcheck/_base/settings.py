@@ -33,7 +33,9 @@ def allows_ports() -> bool:
 
 
 def allows_links() -> bool:
-    return allows_ports() and _switch("COMMCHECK_LINKS") in _ON
+    """Links are not encrypted, so they must not carry what the job has asked Gloo to encrypt."""
+    encrypted = os.environ.get("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
+    return allows_ports() and _switch("COMMCHECK_LINKS") in _ON and not encrypted
 
 
 def host_id() -> str:
