@@ -18,7 +18,7 @@ import commcheck
 import strikes
 from commcheck import MissingRankError, safe_barrier
 from commcheck._base import hooks
-from commcheck._comm import own_call, registry
+from commcheck._comm import communicator_of, own_call, registry
 from commcheck._rounds import bootstrap
 from commcheck.testing._launch import launch
 from strikes import UNHURRIED
@@ -201,9 +201,16 @@ def test_a_rank_that_gets_sigterm_is_said_to_have_been_terminated(flags):
     assert "terminated by SIGTERM" in one_verdict(results, MissingRankError, [1])
 
 
-def test_cancelling_a_stalled_job_prints_where_each_rank_was(flags, capfd):
+@pytest.mark.parametrize("after_a_fault", [False, True])
+def test_cancelling_a_stalled_job_prints_where_each_rank_was(after_a_fault, flags, capfd):
     def body(rank):
         ranks = strikes.processes()
+        if after_a_fault:
+            group = dist.new_group()
+            safe_barrier(group=group)
+            if rank:
+                communicator_of(group).leave("gave up")
+            assert attempt(safe_barrier, group=group).error
         safe_barrier()
         if rank:
             dawdle(flags)
@@ -211,7 +218,7 @@ def test_cancelling_a_stalled_job_prints_where_each_rank_was(flags, capfd):
         strikes.while_waiting(lambda: ([each.terminate() for each in ranks], time.sleep(600)))
         safe_barrier()
 
-    timings = UNHURRIED | {"sigterm_store": 2.5, "sigterm_stall": 0.01}
+    timings = UNHURRIED | {"sigterm_store": 2.5, "sigterm_stall": 0.01, "sigterm_after": 0}
     launch(body, 2, may_die=[0], abandon=[1], timings=timings)
     text = capfd.readouterr().err
     assert re.search(r"\] commcheck: ranks? \S+ terminated by SIGTERM after .* for rank 1", text)

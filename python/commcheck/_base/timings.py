@@ -59,6 +59,7 @@ class Timings:
     repeat_report_after: float = 5.0  # rank 0 shows like reports once in this time
     sigterm_head_start: float = 0.2  # rank 0's, whose log is the one most often shown
     sigterm_store: float = 0.5  # for a request, once SIGTERM has come
+    sigterm_after: float = 60.0  # an older fault does not explain a SIGTERM
     sigterm_stall: float = 2.0  # a job that has waited so long is reported as stalled
 
     # The ranks' records

@@ -11,6 +11,7 @@ from commcheck._base import Future, hooks, log, message, name_ranks, name_second
 from commcheck._native import host
 from commcheck._status import absence_report, polling
 from commcheck._status.diagnosis import RankStatus, diagnose
+from commcheck._status.job import findings
 from commcheck._status.job.assessment import ABORTED, TERMINATED
 from commcheck._status.job.model import FAULT
 from commcheck._status.job.recorder import RankRecorder
@@ -52,9 +53,12 @@ class SigtermListener:
         explained = [hook() for hook in hooks.before_death]
         self._recorder.end(TERMINATED if terminated else ABORTED, timings.save_at_death)
         verdict = self._recorder.verdict
-        if terminated and verdict and verdict.severity == FAULT and not any(explained):
-            log.write(f"commcheck: rank {watcher.rank} {TERMINATED} after: {verdict.headline}")
-        elif terminated and not any(explained):
+        faults = [each for each in [verdict, *findings.grave()] if each and each.severity == FAULT]
+        # A launcher ends a failed job at once. One that has run on is being cancelled.
+        ran_on = faults and time.time() - max(each.time for each in faults) > timings.sigterm_after
+        if terminated and faults and not ran_on and not any(explained):
+            log.write(f"commcheck: rank {watcher.rank} {TERMINATED} after: {faults[0].headline}")
+        elif terminated and (ran_on or not any(explained)):
             if watcher.rank != 0:
                 time.sleep(timings.sigterm_head_start)
             if self._is_elected():
