@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import strikes
 from commcheck import safe_barrier
-from commcheck._base import hooks
+from commcheck._base import hooks, timings
 from commcheck.testing._launch import launch
 from verdicts import attempt
 from waiting import Flags
@@ -24,6 +24,8 @@ def play(seed, rank, flags):
     late = sorted(dice.sample(range(SIZE), dice.choice([1, 1, 2, 4, 7])))
     first_call, after_error = dice.random() < 0.5, dice.random() < 0.5
     delays = [dice.uniform(0, 2 * _SPREAD) for _ in range(SIZE)]
+    if not first_call and dice.random() < 0.5:  # links leave the round open for a while longer
+        delays = [delay + timings.link_grace for delay in delays]
     group = dist.new_group()
     if not first_call:
         safe_barrier(group=group)
@@ -46,18 +48,18 @@ def play(seed, rank, flags):
     return late, error and (type(error).__name__, error.ranks, str(error))
 
 
-def run(seeds, hosts, timings=None):
+def run(seeds, hosts, changed=None):
     """By seed, the errors of all calls, of split ones, and of those that blame a punctual rank."""
 
     def body(rank):
         safe_barrier()
         return [play(seed, rank, Flags(Path(directory, str(seed)))) for seed in seeds]
 
-    timings = {"call_interval": 0.02, **(timings or {})}
+    changed = {"call_interval": 0.02, **(changed or {})}
     with tempfile.TemporaryDirectory() as directory:
         for seed in seeds:
             Path(directory, str(seed)).mkdir()
-        results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds), timings=timings)
+        results = launch(body, SIZE, hosts=hosts, timeout=60 + 10 * len(seeds), timings=changed)
     failed, split, innocent = {}, {}, {}
     for seed, outcomes in zip(seeds, zip(*results, strict=True), strict=True):
         late, errors = outcomes[0][0], {error for _, error in outcomes}

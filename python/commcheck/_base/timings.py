@@ -44,6 +44,7 @@ class Timings:
     link_next_address: float = 0.25  # before a listener's next address is tried as well
     link_patience: float = 3.0  # for the other machine to acknowledge, while a round waits
     link_hang_up: float = 0.05  # for the root to hear over the links that they are closed
+    link_grace: float = 0.25  # for the hosts to post in the store, once a rank has given up
     link_verdict: float = 0.5  # for a verdict of the links to reach the store
 
     # Asking where ranks are

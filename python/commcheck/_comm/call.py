@@ -220,13 +220,15 @@ class Call:
         """Calls `done(seconds)` until it is true. Returns False when it is time to give up."""
         rounds, since = self.comm.rounds, clock.now() - self.waited
         while not done(max(0.0, min(timings.call_interval, self._time_left()))):
+            if not rounds.closed():
+                self.waited = clock.now() - since
             for hook in hooks.while_waiting:
                 hook()
             self.comm.read_group_timeout()
-            if rounds.closed():
+            if rounds.closed() or rounds.gone():
                 return False
-            self.waited = clock.now() - since
-            if self._time_left() <= 0 or rounds.gone():
+            if self._time_left() <= 0:
+                self.waited += timings.link_grace  # the others may wait on for that long
                 return False
             if self._is_warning_due():
                 self.warnings += 1

@@ -102,6 +102,8 @@ class LinkRounds(HierarchicalRounds):
 
     def give_up(self, decide: Decide) -> Verdict | None:
         self._end_links()
+        if not (self._on_store or self.closed() or self.gone()):
+            self.client.run(self._await_hosts, timings.link_grace + timings.store_request)
         return super().give_up(decide)
 
     def abandon(self, waiter: Waiter) -> Verdict:
@@ -109,7 +111,7 @@ class LinkRounds(HierarchicalRounds):
         return self.with_store(waiter, functools.partial(super().abandon, waiter))
 
     def arrived(self, store: Connection, number: int) -> dict[int, str]:
-        """Hosts post once they hear that the links are closed, which says little of who is late."""
+        """Hosts post only once the links are closed, so it is surer to ask the ranks."""
         if self._on_store or self.members.size > _MOST_ASKED:
             return super().arrived(store, number)
         return {}
@@ -295,6 +297,11 @@ class LinkRounds(HierarchicalRounds):
     def _tree_round(self) -> int:
         """All ranks have begun this round."""
         return self._tree.decided() if self._tree else 0
+
+    def _await_hosts(self, store: Connection) -> None:
+        """Those that were in time have only now turned to the store, and must not seem late."""
+        number, grace = self.number, Deadline(timings.link_grace)
+        grace.poll(lambda: self.closed() or self.rounds.verdict(store, number), 0.02, 0.1)
 
     def _end_links(self) -> None:
         """Returns when the store has this round's verdict, if the links gave one to anybody.
