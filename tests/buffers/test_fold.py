@@ -8,13 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import features
 from commcheck._buffers import blocks_of
 from commcheck._buffers.cuda.fold import fold as fold_by_torch
 from commcheck._native import crc32c, reduce
 
 NARROW = ["float16", "bfloat16"]
-FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOAT8 = features.dtypes("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+INTEGERS = features.dtypes(*(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 DTYPES = ["bool", *INTEGERS, *NARROW, *FLOAT8, "float32", "float64", *COMPLEX]
 OPS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -14,7 +14,7 @@ LAYOUTS = {
     "plain": lambda device: sample(torch.float32, device),
     "misaligned": lambda device: sample(torch.uint8, device).flatten()[3:],
     "transposed": lambda device: sample(torch.bfloat16, device).T,
-    "column": lambda device: sample(torch.uint16, device)[:, 1],
+    "column": lambda device: sample(getattr(torch, "uint16", torch.int16), device)[:, 1],
     "float8": lambda device: sample(torch.float8_e4m3fn, device)[::2],
     "bool": lambda device: sample(torch.bool, device)[:, ::3],
     "one strided element": lambda device: sample(torch.int64, device)[:1, 1],

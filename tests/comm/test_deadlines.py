@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+import features
 import strikes
 from commcheck import MissingRankError, _torch, safe_barrier
 from commcheck._base import clock
@@ -20,10 +21,15 @@ from strikes import UNHURRIED
 from verdicts import attempt
 
 
+def set_timeout(timeout, group):
+    _torch.backend(group, "cpu").options._timeout = timeout
+
+
 def pose_as_nccl():
     _torch.backend_names = distributed.backend_names = lambda group: {"cuda": "nccl"}
 
 
+@features.needs(hasattr(c10d, "_add_ephemeral_timeout_for_all_pgs"), "extension of time-outs")
 @pytest.mark.ranks(2, group_timeout=77)
 def test_inductors_extension_counts_until_it_is_used_up(rank):
     safe_barrier()
@@ -45,7 +51,7 @@ def test_inductors_extension_counts_until_it_is_used_up(rank):
 def test_a_call_reads_the_groups_time_out_afresh(rank):
     group = dist.new_group()
     safe_barrier(group=group)
-    c10d._set_pg_timeout(timedelta(seconds=0.05), group)
+    set_timeout(timedelta(seconds=0.05), group)
     if rank == 0:
         assert type(attempt(safe_barrier, group=group).error) is MissingRankError
     dist.barrier()
@@ -62,7 +68,7 @@ def test_on_nccl_a_call_reports_before_the_watchdog_and_raises_after_it(rank, mo
         handler = QueueHandler(logged)
         handler.addFilter(lambda record: "(call 2)" in record.getMessage())
         logging.getLogger("commcheck").addHandler(handler)
-        c10d._set_pg_timeout(timedelta(seconds=1000), group)
+        set_timeout(timedelta(seconds=1000), group)
 
         def age(seconds):
             """Moves the call on to that time, a report at a time."""

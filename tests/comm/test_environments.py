@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 import strikes
 from commcheck import MissingRankError, safe_barrier, safe_broadcast, safe_broadcast_str
 from commcheck._base import threads
@@ -20,7 +21,7 @@ from verdicts import attempt, one_verdict
 from waiting import Flags, wait_for
 
 
-@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=features.needs_guard)])
 def test_a_server_without_libuv(guarded, tmp_path):
     def body(rank):
         if guarded:

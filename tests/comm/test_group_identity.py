@@ -6,9 +6,12 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import commcheck
+import features
 from commcheck import MissingRankError, _torch, safe_barrier, safe_broadcast_str
 from commcheck._comm.registry import current_registry
 from verdicts import attempt
+
+pytestmark = features.needs(hasattr(c10d, "_register_pg_in_world"), "split or shrunk groups")
 
 
 def register(group, name, ranks, store):

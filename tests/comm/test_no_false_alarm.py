@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import commcheck
+import features
 import strikes
 from comm.programs import forget_gloos_addresses
 from commcheck import CommCheckError, safe_barrier, safe_broadcast, safe_broadcast_str
@@ -71,7 +72,8 @@ def test_50_groups_leave_nothing_behind(hosts):
             dist.destroy_process_group(group)
             del group
         dist.barrier()
-        assert sum("commcheck/" in key for key in store.list_keys()) < 20
+        if features.LIST_KEYS:
+            assert sum("commcheck/" in key for key in store.list_keys()) < 20
         return (
             len(list(strikes.segments())),
             len(os.listdir("/proc/self/fd")),

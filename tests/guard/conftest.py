@@ -5,8 +5,7 @@ from guard.helpers import Job
 
 
 def pytest_runtest_setup(item):
-    if not features.GUARD:
-        pytest.skip(features.needs_guard.kwargs["reason"])
+    features.require(features.GUARD, features.GUARDS_NEED)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck._base.timings import timings
 from commcheck.testing._launch import launch
 from waiting import wait_for
@@ -53,7 +54,7 @@ def total(group=None, length=1):
 
 def set_timeout(seconds, group=None):
     """Of a group that has connected, which may take longer than that."""
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    features.set_timeout(timedelta(seconds=seconds), group)
 
 
 def signal_store(number):
@@ -62,7 +63,8 @@ def signal_store(number):
 
 def group_on_unknown_backend(ranks=None):
     """Gloo under another name. As on NCCL, the guard cannot see a call end there."""
-    dist.Backend.register_backend("unknown", dist.ProcessGroupGloo, devices=["cpu"])
+    if "unknown" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("unknown", dist.ProcessGroupGloo, devices=["cpu"])
     return dist.new_group(ranks, backend="unknown")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import features
 from commcheck.testing._launch import launch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -24,6 +25,8 @@ OUTPUT = {
 def test_example(script, tmp_path, monkeypatch, capsys):
     if script.stem == "with_mmengine" and not find_spec("cv2"):
         pytest.skip("mmengine.runner needs opencv-python-headless")
+    if script.stem == "with_accelerate":
+        features.require_accelerate()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "example")  # Lightning then starts no ranks itself
 

@@ -225,7 +225,7 @@ def variants(n):
         "method's closure": Scaled(),
         "optimizer": torch.optim.SGD(linear().parameters(), lr=1 + n),
         "scheduler": torch.optim.lr_scheduler.LambdaLR(
-            torch.optim.SGD(linear().parameters()), lambda epoch: 1 + n * epoch
+            torch.optim.SGD(linear().parameters(), lr=1), lambda epoch: 1 + n * epoch
         ),
         "lambda": [lambda x: x + 1, lambda x: x - 1][n],
         "constant's type": [lambda x: x * 1, lambda x: x * 1.0][n],

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import commcheck as cc
+import features
 
 
 def layers():
@@ -17,10 +18,11 @@ def layers():
 
 @pytest.mark.ranks(4, preload=["torch.distributed.fsdp", "torch.distributed.tensor"])
 def test_dtensors_and_fsdp_models():
-    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
-    rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    DTensor, Replicate, Shard = map(features.of_dtensor, ["DTensor", "Replicate", "Shard"])
+    Partial = features.of_dtensor("Partial") or features.of_dtensor("_Partial")
+    rank, mesh = dist.get_rank(), features.cpu_mesh(2, 2, mesh_dim_names=("dp", "tp"))
 
     def spread(value, *placements, on=mesh):
         return DTensor.from_local(torch.full((2,), float(value)), on, placements)
@@ -45,7 +47,8 @@ def test_dtensors_and_fsdp_models():
         model[1] = FullyShardedDataParallel(model[1], **options)
         return FullyShardedDataParallel(model, **options)
 
-    for model in (fully_shard(layers(), mesh=mesh), flat(), flat(use_orig_params=True)):
+    sharded = [features.fully_shard(layers(), mesh)] if features.find_fully_shard() else []
+    for model in (*sharded, flat(), flat(use_orig_params=True)):
         cc.assert_same(model)
         model(torch.ones(4)).sum().backward()
         cc.assert_same(model)

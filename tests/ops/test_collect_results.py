@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 import commcheck as cc
+import features
 from commcheck._base import hooks
 from commcheck._ops.sampling import ShardingError, order_of, shard_of
 
@@ -142,10 +143,10 @@ def test_an_order_that_cannot_be_known_is_refused_and_nothing_is_disturbed():
         with pytest.raises(cc.RankError, match="cannot know the order"):
             cc.collect_results(part, dealt_by)
         assert before == (generators(), generator.get_state().tolist(), stateful.passes)
-    for dealt_by in [
-        DataLoader(data, num_workers=1, in_order=False),
-        Custom(lambda _: itertools.repeat([0] * 1000)),
-    ]:
+    unknown = [Custom(lambda _: itertools.repeat([0] * 1000))]
+    if hasattr(DataLoader(data), "in_order"):
+        unknown.append(DataLoader(data, num_workers=1, in_order=False))
+    for dealt_by in unknown:
         with pytest.raises(cc.RankError, match="cannot know the order"):
             cc.collect_results(data, dealt_by)
 
@@ -209,6 +210,7 @@ def test_the_loaders_of_accelerate(rank):
     from accelerate import Accelerator, skip_first_batches
     from accelerate.data_loader import prepare_data_loader
 
+    features.require_accelerate()
     accelerator = Accelerator(cpu=True)
     flags = [False, True]
     for size, split, even, drop_last, shuffle, dispatch in itertools.product(

@@ -7,6 +7,9 @@ import torch
 
 import commcheck as cc
 
+# Else the compiler looks at the standard library's frames below a call, and leaves them.
+SKIPS_CALLEES = hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+
 
 @pytest.mark.ranks(2, timeout=120, preload=["torch._dynamo"])
 def test_each_checked_call_is_one_graph_break(rank, tmp_path):
@@ -44,13 +47,15 @@ def test_each_checked_call_is_one_graph_break(rank, tmp_path):
             call(*arguments)
             return x.cos()
 
-        assert compile_and_run(step) == (2, 1, 2), name
+        graphs, breaks, frames = compile_and_run(step)
+        assert (graphs, breaks) == (2, 1) and (frames == 2 or not SKIPS_CALLEES), name
 
     def in_a_directory(x):
         with cc.shared_tmpdir(tmp_path):
             return x.sin()
 
-    assert compile_and_run(in_a_directory)[2] <= 2
+    graphs, _, frames = compile_and_run(in_a_directory)
+    assert graphs <= 1 and (frames <= 2 or not SKIPS_CALLEES)
 
     def mismatch(x):
         cc.safe_barrier(tag=rank)
@@ -60,14 +65,16 @@ def test_each_checked_call_is_one_graph_break(rank, tmp_path):
 
 
 def test_the_calls_may_be_imported_before_torch():
-    code = """
+    code = f"""
 import sys
 from commcheck import safe_all_gather
 assert "torch" not in sys.modules
 import torch
 step = torch.compile(lambda x: safe_all_gather(x.sin())[0].cos(), backend="eager")
 step(torch.ones(2))
-assert torch._dynamo.utils.counters["frames"]["total"] == 2
+counters = torch._dynamo.utils.counters
+assert counters["stats"]["unique_graphs"] == 2
+assert counters["frames"]["total"] == 2 or not {SKIPS_CALLEES}
 """
     subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", code], check=True, timeout=120

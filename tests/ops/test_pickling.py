@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+import features
 from commcheck._ops.pickling.pickler import dump, load
 from commcheck._torch import objects
 
@@ -73,7 +74,10 @@ def test_tensor_kinds(size):
     values = torch.randn(size)
     complex_values = torch.randn(size, dtype=torch.complex64)
     cases = [
-        *(values.to(d) for d in [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.uint16]),
+        *(
+            values.to(d)
+            for d in [torch.bfloat16, torch.float8_e4m3fn, torch.bool, features.REFUSED_DTYPE]
+        ),
         *(values[0], values[:0], torch.empty(3, 0, 2), values.view(3, -1).T),
         *(complex_values.conj(), complex_values.conj().imag),
         *(values.to_sparse(), torch.nn.Parameter(values), values.clone().requires_grad_() * 2),

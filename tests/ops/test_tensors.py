@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import commcheck
+import features
 from commcheck import safe_all_gather, safe_broadcast, safe_gather
 from settings import EVERYWHERE, Setting, on
 
@@ -63,7 +64,7 @@ def run_all_three(rank, setting, root, shape, dtype=torch.uint8):
 
 @on(*EVERYWHERE)
 def test_every_dtype(rank, setting):
-    for turn, name in enumerate(DTYPES):
+    for turn, name in enumerate(features.dtypes(*DTYPES)):
         for shape in [(), (3, 5), (2, 0), (3, 6000)]:
             run_all_three(rank, setting, turn % setting.size, shape, getattr(torch, name))
 

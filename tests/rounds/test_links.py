@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commcheck
+import features
 import netns
 import strikes
 from commcheck import MissingRankError, safe_all_gather, safe_barrier, safe_broadcast
@@ -290,6 +291,7 @@ def test_a_rank_that_the_verdict_cannot_reach_finds_it_in_the_store(fault, tmp_p
         assert net.run(body, store_place=net.switch.place, timings=timings) == [STORE] * 3
 
 
+@features.needs_guard
 def test_the_guards_hashes_take_the_links_and_then_the_store():
     def body(rank):
         from commcheck._guard.compare.exchange import HashExchange

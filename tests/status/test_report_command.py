@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck._base import DEAD, Identity
 from commcheck._cli import job_output
 from commcheck._status import Certainty, Job, RankStatus, Wait, assessment, files, findings, reports
@@ -28,6 +29,7 @@ from waiting import wait_for
 
 
 def run_guarded(tmp_path, body, size=2, folder="saved", **options):
+    features.require(features.GUARD, features.GUARDS_NEED)
     """`folder` stands in for the working directory's commcheck-reports."""
     job = GuardedJob(tmp_path)
 
@@ -134,6 +136,7 @@ def test_a_killed_ranks_checked_calls_survive_without_the_guard(tmp_path, live, 
     assert [call["number"] for call in content["ranks"][1]["calls"][-30:]] == [*range(72, 102)]
 
 
+@features.needs(features.torchrun_lists_ended_ranks(), "summary of all ranks in torchrun")
 def test_under_torchrun_the_verdict_is_logged_once_and_is_the_root_cause(tmp_path, live):
     (tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist\n"
@@ -154,6 +157,7 @@ def test_under_torchrun_the_verdict_is_logged_once_and_is_the_root_cause(tmp_pat
     assert root_cause(as_json("report", tmp_path / "commcheck-reports")[1]) == ("mismatch", [2])
 
 
+@features.needs(features.torchrun_lists_ended_ranks(), "summary of all ranks in torchrun")
 def test_under_torchrun_the_verdict_on_a_killed_rank_is_the_root_cause(tmp_path, live):
     (tmp_path / "train.py").write_text(
         "import os, signal, torch.distributed as dist\n"
@@ -291,6 +295,7 @@ def test_the_flight_recorder_tells_which_calls_had_finished(tmp_path, live):
     assert states == 2 * ["finished"] + 3 * ["unfinished"]
 
 
+@features.needs(hasattr(torch._C._distributed_c10d, "_dump_fr_trace"), "Flight Recorder on Gloo")
 def test_a_real_flight_recorder_dump_is_read(tmp_path, live, monkeypatch):
     monkeypatch.setenv("COMMCHECK_DIR", str(tmp_path))
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "20")

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 import strikes
 from commcheck import MissingRankError, safe_barrier
 from commcheck._base import hooks
@@ -137,7 +138,7 @@ def test_the_deadline_is_the_environments_or_comes_before_the_groups_own(variabl
         os.environ["COMMCHECK_TIMEOUT"] = variable
         if rank:
             dawdle(flags)
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3))
+        features.set_timeout(timedelta(seconds=0.3))
         seen = []
         hooks.while_waiting.append(lambda: seen.append(own_call().timeout))
         outcome = attempt(safe_barrier)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck._cli import status as status_command
 from commcheck._comm import current_registry
 from commcheck._status import Job, assessment
@@ -21,6 +22,8 @@ from commcheck._store import mailbox
 from commcheck.testing._launch import launch
 from status.asking import as_json, command, files_in, root_cause
 from waiting import Flags, wait_for
+
+guard_or_call = commcheck.guard if features.GUARD else commcheck.safe_barrier
 
 
 def ask_during(tmp_path, body, size, ask, **options):
@@ -61,7 +64,8 @@ def busy_elsewhere(flags):
 
 
 @pytest.mark.parametrize(
-    ("how", "store"), [("guard", "agent"), ("checked", "rank0"), ("watch", "file")]
+    ("how", "store"),
+    [("guard" if features.GUARD else "watch", "agent"), ("checked", "rank0"), ("watch", "file")],
 )
 def test_a_stall_names_the_late_rank_with_its_stack(how, store, tmp_path, live, monkeypatch):
     monkeypatch.setenv("A_TOKEN", "a secret of the environment")
@@ -100,7 +104,7 @@ def test_a_moving_job_is_asked_by_address_and_bears_malformed_questions(
     tmp_path, live, monkeypatch
 ):
     def body(rank, flags):
-        commcheck.guard()
+        guard_or_call()
         watcher = current_registry().watcher
         bad = [{"id": "x" * 20_000}, {"id": "a", "leaving": [0, "x"], "within": float("nan")}]
         bad += [
@@ -134,7 +138,7 @@ def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, tmp_path, live):
     opened = os.open(pipe, os.O_RDWR)
 
     def body(rank, flags):
-        commcheck.guard()
+        guard_or_call()
         dist.barrier()
         flags.set(rank)
         if rank == 0:
@@ -156,9 +160,10 @@ def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, tmp_path, live):
     content = ask_during(tmp_path, body, 2, ask, store="rank0")
     os.close(opened)
     assert root_cause(content) == ("stall", [0]) and how in content["ranks"][0]["activity"]
-    assert content["ranks"][0]["calls"][-1]["name"] == "barrier"
+    assert content["ranks"][0]["calls"][-1]["name"] == "safe_" * (not features.GUARD) + "barrier"
 
 
+@features.needs_guard
 def test_a_stalled_data_loader_shows_its_workers_stack(tmp_path, live):
     def body(rank, flags):
         def read_sample(samples):
@@ -190,6 +195,7 @@ def test_no_job_and_bad_addresses(live, capsys):
     assert "is not HOST:PORT" in capsys.readouterr().err
 
 
+@features.needs_guard
 def test_a_stall_in_init_process_group_is_found(tmp_path, live, monkeypatch):
     monkeypatch.setenv("COMMCHECK_WARN_AFTER", "1")
 

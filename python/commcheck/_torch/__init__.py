@@ -1,6 +1,6 @@
 """Every private torch API, and every difference between torch releases."""
 
-from commcheck._torch import cuda, objects, sharding, stores
+from commcheck._torch import cuda, gloo, objects, sharding, stores
 from commcheck._torch.distributed import (
     allows_guard,
     asynchronous_options,
@@ -13,6 +13,7 @@ from commcheck._torch.distributed import (
     group_key,
     group_name,
     in_loader_worker,
+    init_unwatched,
     is_non_member,
     is_registered,
     live_groups,
@@ -45,9 +46,11 @@ __all__ = [
     "follow_groups",
     "frames_of_blocking_message",
     "global_ranks",
+    "gloo",
     "group_key",
     "group_name",
     "in_loader_worker",
+    "init_unwatched",
     "is_non_member",
     "is_registered",
     "live_groups",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+import os
 import sys
 import threading
 import time
@@ -180,6 +181,18 @@ def live_groups() -> list[ProcessGroup]:
 def store_of(group: ProcessGroup) -> Store:
     store: Store = sys.modules[_C10D]._world.pg_map[group][1]
     return store
+
+
+def init_unwatched(device: Any, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+    """Starts the default group for a device. NCCL's watchdog never ends the process."""
+    dist = sys.modules["torch.distributed"]
+    # The variable was renamed in torch 2.2, which also brought this class.
+    prefix = "TORCH_" if hasattr(dist, "DistNetworkError") else ""
+    os.environ[f"{prefix}NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    options = {"store": store, "rank": rank, "world_size": size, "timeout": timeout}
+    if device.type == "cuda" and hasattr(dist.ProcessGroup, "bound_device_id"):
+        options["device_id"] = device
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
 
 
 def destroy_groups() -> None:

@@ -33,6 +33,11 @@ def reduce_dressed(tensor: Any, bare: Any) -> Any:
     return reduced[0], (_itself, kind, (bare,), state)
 
 
+def copy_generator(generator: Any) -> Any:
+    """Before torch 2.4, `copy.deepcopy` refuses one."""
+    return sys.modules["torch"].Generator(generator.device).set_state(generator.get_state())
+
+
 def is_fsdp_shard(tensor: Any) -> bool:
     """FullyShardedDataParallel keeps its shards in ordinary parameters."""
     return bool(getattr(tensor, "_fsdp_flattened", False))

@@ -13,6 +13,7 @@ from commcheck._cli.bench.placement import Placement
 from commcheck._cli.bench.plan import PLAIN, make_plan
 from commcheck._cli.bench.report.nccl_format import NcclTestsPrinter
 from commcheck._cli.bench.results import BenchJob, BenchReport, Member
+from commcheck._torch import cuda
 
 GIB = 1 << 30
 
@@ -49,7 +50,7 @@ def test_ranks_share_a_gpu_only_where_nccl_lets_them():
 def test_the_nccl_tests_format_shows_the_bus_id():
     gpu = SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)
     workload, plan = workload_and_plan("")
-    job = BenchJob("", "nccl", None, {}, [Member(0, "a", 1, "cuda:3", "H100", join.bus_id(gpu))])
+    job = BenchJob("", "nccl", None, {}, [Member(0, "a", 1, "cuda:3", "H100", cuda.bus_id(gpu))])
     lines = []
     report = BenchReport("", job, vars(workload), [], None)
     NcclTestsPrinter(SimpleNamespace(print=lines.append), report, 1).header(plan)

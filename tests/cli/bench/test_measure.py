@@ -1,5 +1,6 @@
 import pytest
 
+import features
 from cli.bench.signals import count_time_from
 from commcheck._cli.bench.measure import run as cycles
 
@@ -43,6 +44,8 @@ def test_every_type_and_reduction_is_exact(bench):
 
 
 def test_one_wrong_element_in_one_timed_call_is_found_in_every_collective(bench):
+    features.require(features.gloo_has("reduce_scatter_tensor"), "reduce_scatter_tensor on Gloo")
+
     def prepare(rank):
         import itertools
 

@@ -101,7 +101,7 @@ def test_findings_that_change_on_the_way_name_their_rank(doctor, agent_store, tm
     posted = bytearray(store.get(key))
     posted[len(posted) // 2] ^= 1
     store.set(key, bytes(posted))
-    store.check([key])  # `set` is not acknowledged
+    store.get(key)  # `set` is not acknowledged
     (tmp_path / "go").touch()
     assert leader.result().one("network.corruption")["ranks"] == [1]
     assert follower.result().status == 1

@@ -2,12 +2,14 @@
 
 import torch.distributed as dist
 
+import features
 from commcheck._comm.registry import current_registry
 from commcheck._guard.compare.exchange import HashExchange
 from commcheck.testing._launch import launch
 from waiting import wait_for
 
 
+@features.needs(features.LIST_KEYS, "list_keys")
 def test_the_guards_greeting_and_letters_leave_no_keys():
     def body(rank):
         watcher = current_registry().watcher

@@ -10,6 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import commcheck
+import features
 import netns
 from commcheck._guard.data.verdict import UNKNOWN
 from commcheck._guard.intercept import install
@@ -72,7 +73,9 @@ def reductions(values, size):
                 dist.reduce_scatter, part(), list(values.chunk(size)), how=how
             ),
         }
-    return ways
+    return {
+        n: way for n, way in ways.items() if "list" not in n or features.gloo_has("reduce_scatter")
+    }
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
@@ -82,9 +85,13 @@ def test_every_healthy_reduction_is_judged_and_passes(job, hosts):
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8):
             for name, reduce in reductions((torch.randn(9003) * 50).to(dtype), 3).items():
                 reduce().zero_()  # The program may use the result at once.
-                assert judged(), (name, dtype)
+                assert judged() == ("functional" not in name or features.reads_reductions()), (
+                    name,
+                    dtype,
+                )
         for call, shape in ((dist.all_reduce, ()), (dist.reduce_scatter_tensor, (torch.ones(2),))):
-            call(*shape, torch.randn(6), op=dist.ReduceOp.AVG)
+            op = dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
+            call(*shape, torch.randn(6), op=op)
             assert judged()
         dist.all_reduce(torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
         assert judged()
@@ -140,6 +147,9 @@ def errors_with_a_flip(program, tmp_path):
     "way", ["sync reduce", "async all_reduce", "coalesced", "functional reduce_scatter"]
 )
 def test_a_bit_that_flips_before_the_sum(way, tmp_path):
+    if "functional" in way:
+        features.require_readable_reductions()
+
     def program(rank):
         reductions(torch.ones(8192), 2)[way]()
 
@@ -161,8 +171,13 @@ class Slopes(nn.Module):
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP", "fully_shard"])
 def test_a_bit_that_flips_during_training_is_named_by_its_parameter(wrapper, tmp_path):
+    if wrapper == "DDP":
+        features.require_readable_reductions()
+    elif wrapper == "fully_shard":
+        features.require(features.find_fully_shard(), "fully_shard on the CPU")
+
     def program(rank):
-        from torch.distributed import device_mesh, fsdp
+        from torch.distributed import fsdp
 
         model = Slopes()
         if wrapper == "DDP":
@@ -170,7 +185,7 @@ def test_a_bit_that_flips_during_training_is_named_by_its_parameter(wrapper, tmp
         elif wrapper == "FSDP":
             model = fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"))
         else:
-            fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh("cpu", (2,)))
+            features.fully_shard(model, features.cpu_mesh(2))
         optimizer = torch.optim.SGD(model.parameters(), 1e-3)
         # Only rank 0's gradients of the third step read 1.0 on the wire. Some wrappers halve them.
         for slope in (0.3, 0.7, 1.0 if wrapper == "fully_shard" else 2.0, 0.3):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from guard.helpers import (
     ClaimsGpu,
     caught,
@@ -45,6 +46,7 @@ def test_a_late_rank_is_only_a_warning_with_its_stack_and_the_time(job, strict):
     assert re.search(rf"(?s){dated} .* for rank 1\n.*load_batch", job.log)
 
 
+@features.needs(hasattr(dist.ProcessGroup, "set_timeout"), "way to change Gloo's own time-out")
 def test_the_backends_timeout_gets_its_cause(job):
     def run(rank):
         set_timeout(0.5)

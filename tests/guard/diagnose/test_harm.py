@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck.testing import RanksFailed
 from guard.helpers import caught, group_on_unknown_backend, linger, signal_store, total
 from waiting import has_ended, wait_for
@@ -173,7 +174,7 @@ def test_calls_that_the_backend_refuses_on_all_ranks(job, strict):
         one = torch.ones(2)
         errors = [caught(dist.all_gather, [torch.ones(3), torch.ones(3)], one)]
         errors += [caught(dist.all_gather, [one] * (3 + rank), one)]
-        errors += [caught(dist.all_reduce, one.to(torch.uint32))]
+        errors += [caught(dist.all_reduce, one.to(features.REFUSED_DTYPE))]
         return [isinstance(e, commcheck.CommCheckError) or e is None for e in errors], total()
 
     assert job.run(run, strict=strict) == [([False] * 3, 2)] * 2
@@ -228,7 +229,7 @@ def test_calls_that_the_backend_refuses_on_one_rank_are_not_counted(job):
                 (dist.all_gather, [two, two], two.to_sparse()),
                 (dist.scatter, two, [three, three]),
                 (dist.all_to_all_single, two, torch.ones(4)[::2]),
-            ]:
+            ][: 3 if features.gloo_has("strided all_to_all_single") else 4]:
                 with pytest.raises((RuntimeError, ValueError)) as refusal:
                     call(*arguments)
                 assert not isinstance(refusal.value, commcheck.CommCheckError)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import commcheck
 import strikes
+from commcheck import _torch
 from commcheck._guard.intercept import install
 from commcheck._guard.model import retirement
 from guard.helpers import caught, set_timings, total
@@ -31,8 +32,9 @@ def churn(count):
     retirement.KEPT_GROUPS = 0
     for _ in range(count):
         total(group := dist.new_group())
+        backend = _torch.backend(group, "cpu")  # see `destroy_groups`
         dist.destroy_process_group(group)
-        del group
+        del group, backend
     wait_for(lambda: not install._guard.coverage.retirement.freed)
 
 

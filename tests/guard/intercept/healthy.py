@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+
+import features
 
 PLAIN, TRAINING = [], []
 
@@ -47,7 +50,8 @@ def every_collective(rank, size):
         run(dist.all_gather_into_tensor, whole, whole, one)
         run(dist.gather, out := parts() if rank == 1 else None, one, out, 1)
         run(dist.scatter, one, one, parts() if rank == 1 else None, 1)
-        run(dist.reduce_scatter, one, one, parts())
+        if features.gloo_has("reduce_scatter"):
+            run(dist.reduce_scatter, one, one, parts())
         run(dist.reduce_scatter_tensor, one, one, whole)
         run(dist.all_to_all_single, out := whole.clone(), out, whole)
         run(dist.all_reduce_coalesced, out := parts(), out)
@@ -64,7 +68,7 @@ def objects(rank, size):
     dist.all_gather_object(gathered, "x" * rank)
     dist.broadcast_object_list(sent, 1)
     dist.scatter_object_list(mine := [None], gathered if rank == 0 else None)
-    if rank < 2:
+    if rank < 2 and hasattr(dist, "send_object_list"):
         (dist.recv_object_list if rank else dist.send_object_list)(sent, 1 - rank)
     return [gathered, sent, mine]
 
@@ -187,7 +191,7 @@ def overlapping_receives_from_any_source(rank, size):
 @plain
 def refused_calls(rank, size):
     with contextlib.suppress(RuntimeError):
-        dist.all_reduce(torch.ones(2, dtype=torch.uint32))
+        dist.all_reduce(torch.ones(2, dtype=features.REFUSED_DTYPE))
     values = torch.randn(2, 2)
     if rank == 0:
         try:
@@ -236,7 +240,7 @@ def modes_of_torch(rank, size):
     with torch.inference_mode():
         dist.all_reduce(values := torch.randn(3))
     if rank == 0:
-        with contextlib.suppress(NotImplementedError):  # torch 2.8 has no kernel for it
+        with contextlib.suppress(NotImplementedError):  # up to torch 2.8 there is kernel
             dist.all_reduce(torch.ones(3, device="meta"))
     return values
 
@@ -299,6 +303,8 @@ def ddp_with_hooks(rank, size):
 
 @training
 def ddp_with_overflowing_loss_scale(rank, size):
+    if not features.SCALER_ON_CPU:
+        return None
     model, scaler = DistributedDataParallel(network()), torch.amp.GradScaler("cpu", 2.0**24)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(12):
@@ -315,9 +321,10 @@ def ddp_with_overflowing_loss_scale(rank, size):
 @training
 def fsdp2_and_checkpoint(rank, size, directory):
     import torch.distributed.checkpoint as checkpoint
-    from torch.distributed.fsdp import fully_shard
 
-    model, mesh = network(), dist.init_device_mesh("cpu", (size,))
+    if not (fully_shard := features.find_fully_shard()):
+        return None
+    model, mesh = network(), features.cpu_mesh(size)
     for part in (model[0], model[3], model):
         fully_shard(part, mesh=mesh)
     train(model)
@@ -329,9 +336,9 @@ def fsdp2_and_checkpoint(rank, size, directory):
 
 @training
 def dtensor(rank, size):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-
-    mesh = dist.init_device_mesh("cpu", (size,))
+    names = "Replicate", "Shard", "distribute_tensor"
+    Replicate, Shard, distribute_tensor = map(features.of_dtensor, names)
+    mesh = features.cpu_mesh(size)
     left = distribute_tensor(torch.randn(5, 7), mesh, [Shard(1)]).requires_grad_()
     right = distribute_tensor(torch.randn(7, 4), mesh, [Shard(0)])
     product = (left @ right).redistribute(mesh, [Shard(0)]).redistribute(mesh, [Shard(1)])
@@ -341,10 +348,14 @@ def dtensor(rank, size):
 
 @training
 def pipeline(rank, size):
+    if not features.find("Schedule1F1B", "pipelining"):
+        return None
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     layer = nn.Linear(4, 4)
-    stage = PipelineStage(layer, rank, size, torch.device("cpu"))
+    example = inspect.signature(PipelineStage).parameters["input_args"]
+    shapes = [torch.ones(2, 4)] if example.default is example.empty else []
+    stage = PipelineStage(layer, rank, size, torch.device("cpu"), *shapes)
     schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
     for _ in range(2):
         batch = torch.randn(8, 4)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck.testing import RanksFailed
 from commcheck.testing._launch import launch
 from guard.helpers import hurry, linger, set_timings
@@ -108,6 +109,7 @@ def test_a_fault_that_no_call_raises_fails_the_test():
         launch(run, 2, hosts=2)
 
 
+@features.needs(hasattr(torch.jit, "trace"), "tracer")
 def test_a_traced_call_leaves_a_record_that_can_be_sent():
     def run(rank):
         commcheck.guard()

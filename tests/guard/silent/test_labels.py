@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import commcheck
+import features
 from guard.faults import FAULTS, SIZE
 from guard.helpers import caught
 from guard.intercept import frameworks
@@ -40,11 +41,9 @@ def test_buffers_in_another_order_are_an_error_between_hosts(job):
 
 def test_fsdp_layers_that_run_in_another_order_are_an_error(job):
     def run(rank):
-        from torch.distributed.fsdp import fully_shard
-
-        model, mesh = Pair(run="ba" if rank else "ab"), dist.init_device_mesh("cpu", (2,))
+        model, mesh = Pair(run="ba" if rank else "ab"), features.cpu_mesh(2)
         for each in (model.a, model.b, model):
-            fully_shard(each, mesh=mesh)
+            features.fully_shard(each, mesh)
         return caught(model, torch.ones(4))
 
     for error in job.run(run, strict=True, preload=["torch.distributed.fsdp"]):

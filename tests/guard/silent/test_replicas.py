@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import features
 from commcheck._guard.replicas.checksums import sum_of_words
 from commcheck._guard.replicas.replica import next_due
 from guard.faults import FAULTS, SIZE
@@ -38,6 +39,8 @@ def warnings_of(job):
 
 def test_each_cause_of_drift_is_named_once(job):
     names = ["bypassed_ddp", "unequal_initial_weights", "other_learning_rate", "miscalculated_step"]
+    if not features.INIT_SYNC:
+        names.remove("unequal_initial_weights")
     results = job.run(
         lambda rank: [FAULTS[name].program(rank) for name in names], SIZE, hosts=2, preload=PRELOAD
     )
@@ -175,7 +178,7 @@ def test_replicas_that_may_differ_are_left_alone(job):
 
 def test_only_the_replicated_dimension_of_a_mesh_is_compared(job):
     def run(rank):
-        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
         from torch.distributed.tensor import parallel
 
         def layers():
@@ -189,12 +192,16 @@ def test_only_the_replicated_dimension_of_a_mesh_is_compared(job):
                 layers(), sharding_strategy=hybrid, use_orig_params=True, **options
             )
 
-        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        mesh = features.cpu_mesh(2, 2, mesh_dim_names=("dp", "tp"))
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        train(fully_shard(parallel.parallelize_module(layers(), mesh["tp"], plan), mesh=mesh["dp"]))
-        train(fully_shard(layers(), mesh=mesh), 3)
+        train(
+            features.fully_shard(
+                parallel.parallelize_module(layers(), mesh["tp"], plan), mesh=mesh["dp"]
+            )
+        )
+        train(features.fully_shard(layers(), mesh=mesh), 3)
         train(flat(), 3)
-        for model, odd in ((fully_shard(layers(), mesh=mesh), 3), (flat(), 2)):
+        for model, odd in ((features.fully_shard(layers(), mesh=mesh), 3), (flat(), 2)):
             train(model, 3, torch.optim.SGD(model.parameters(), lr=0.02 if rank == odd else 0.01))
 
     job.run(run, 4, preload=PRELOAD, timeout=170)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+import features
 from commcheck._cli import report
 
 STEP = 0.02
@@ -86,12 +87,10 @@ def test_the_report_shows_the_lateness_of_every_rank(job, tmp_path, monkeypatch,
 
 def test_under_fsdp(job):
     def run(rank):
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        mesh = features.cpu_mesh(2)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
         for module in (*model, model):
-            fully_shard(module, mesh=mesh)
+            features.fully_shard(module, mesh)
         train(model, lambda _: rank == 0 and time.sleep(STEP / 2), until_named(job))
 
     job.run(run, 2, preload=["torch.distributed.fsdp"])

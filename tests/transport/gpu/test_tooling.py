@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import features
 from commcheck.testing import run_ranks
 from settings import NCCL_PAIR
 
@@ -28,6 +29,8 @@ def test_make_test_gpu_fails_without_a_gpu():
 
 
 def test_the_benchmark_prints_a_ratio_for_each_call(capsys):
+    features.require(features.gloo_has("all_to_all"), "all_to_all on Gloo to stand in for NCCL's")
+
     def on_stand_ins(rank):
         NCCL_PAIR.without_gpu().enter()
         torch.cuda.get_device_name = lambda: "a stand-in"

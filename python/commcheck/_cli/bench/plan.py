@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from commcheck._cli.bench.catalog import COLLECTIVES, DATATYPES
 from commcheck._cli.bench.findings import USAGE, Abort
 from commcheck._cli.bench.options import NCCL_TESTS, Workload
+from commcheck._torch import gloo
 
 MIB = 1 << 20
 
@@ -129,6 +130,9 @@ def _obstacle(name: str, dtype: str | None, op: str | None, ranks: int, on_gpu: 
         return f"{dtype} is not reduced, only moved"
     if dtype and op == "avg" and not on_gpu and not DATATYPES[dtype].floating:
         return "Gloo cannot average integers"
+    for feature in (op, dtype):
+        if feature in ("avg", "bfloat16") and not on_gpu and not gloo.has(feature):
+            return f"this torch's Gloo has no {feature}"
     return None
 
 

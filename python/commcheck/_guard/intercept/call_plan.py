@@ -15,6 +15,7 @@ from commcheck._guard.model.journal import CallSequence
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import Site
 from commcheck._native.guard import Completion, Route
+from commcheck._torch import gloo
 from commcheck._torch.interception import (
     CallPlan,
     Dispatched,
@@ -119,7 +120,8 @@ def _gloo_refuses(call: Dispatched) -> bool:
         return True
     if name == "all_to_all_single":
         # With more dimensions, it may take channels_last.
-        return any(each.dim() < 4 and not each.is_contiguous() for each in tensors)
+        is_strided = any(each.dim() < 4 and not each.is_contiguous() for each in tensors)
+        return is_strided and not gloo.has("strided all_to_all_single")
     return len({(each.dtype, each.shape) for each in tensors}) > 1
 
 

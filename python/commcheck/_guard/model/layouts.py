@@ -100,6 +100,8 @@ def _misread_by_gloo(
         dense = alike = [*outputs, *inputs]
     elif call == "all_to_all_single" and inputs[0].is_contiguous():
         contiguous = outputs
+    elif call == "all_to_all_single" and len(inputs[0].shape) < 4:  # where it is not refused
+        dense = [*inputs, *outputs]
     elif call == "gather" and reader == OLD_GLOO:
         contiguous = inputs
     return [

@@ -16,6 +16,7 @@ from commcheck._buffers import host
 from commcheck._ops.classes import attributes_of, is_a
 from commcheck._ops.sampling import accelerate, samplers
 from commcheck._ops.sampling.shard import UnknownOrderError
+from commcheck._torch import objects
 
 # A shuffle of a few samples often comes out the same twice.
 _FEW_SAMPLES, _PASSES_OVER_FEW = 256, 32
@@ -122,6 +123,8 @@ class _Copier:
             return value.detach().clone()
         if isinstance(value, np.ndarray):
             return value.copy() if value.flags.writeable else value
+        if is_a(value, "torch", "Generator"):
+            return objects.copy_generator(value)
         if _is_generator(value):
             return copy.deepcopy(value)
         if isinstance(value, Iterator) and not hasattr(value, "__dict__"):

@@ -127,8 +127,9 @@ def serve_from(listener: socket.socket, *arguments: Any, **options: Any) -> Any:
     from torch.distributed import TCPStore
 
     options["master_listen_fd"] = listener.detach()
-    # Where libuv is optional, it ignores the socket.
-    if options.pop("use_libuv", os.environ.get("USE_LIBUV", "1") == "1"):
-        with contextlib.suppress(NotImplementedError):  # and before torch 2.8 it refuses one
+    wanted = options.pop("use_libuv", os.environ.get("USE_LIBUV", "1") == "1")
+    # libuv takes a socket since the release that brought `clone`. Trying earlier logs an error.
+    if wanted and hasattr(TCPStore, "clone"):
+        with contextlib.suppress(NotImplementedError):  # a pre-release in between
             return TCPStore(*arguments, **options)
     return TCPStore(*arguments, **options | {"use_libuv": False})

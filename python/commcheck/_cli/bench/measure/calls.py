@@ -11,6 +11,7 @@ import commcheck
 from commcheck._buffers import host
 from commcheck._cli.bench.measure.workspace import Workspace
 from commcheck._cli.bench.plan import CHECKED, IN_PLACE, Case
+from commcheck._torch import gloo
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -83,8 +84,8 @@ class CallBuilder:
             own = self._sent.fill(parts[self._rank], iteration, self._rank)
         else:
             own = self._own(iteration)
-        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-        return TimedCall(partial(all_gather, parts.view(-1), own), self._compare(parts, iteration))
+        call = partial(gloo.all_gather_into(parts.view(-1)), own)
+        return TimedCall(call, self._compare(parts, iteration))
 
     def all_reduce(self, iteration: int) -> TimedCall:
         buffer = self._own(iteration)
@@ -108,8 +109,7 @@ class CallBuilder:
             part = whole.view(self._ranks, self._count)[self._rank]
         else:
             part = self._space.blank(self._dtype, self._count)
-        reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-        call = partial(reduce_scatter, part, whole, self._op)
+        call = partial(gloo.reduce_scatter_into(part), whole, self._op)
         return TimedCall(call, self._compare(part, iteration, slot=self._rank))
 
     def all_to_all(self, iteration: int) -> TimedCall:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from commcheck import _torch
 from commcheck._base import (
     __version__,
     host_id,
@@ -91,10 +92,12 @@ def join(
         device = torch.device("cuda", choose_gpu(options.first_gpu, placement, hosts, gpus))
         torch.cuda.set_device(device)
         gpu = torch.cuda.get_device_properties(device)
-        own = Member(placement.rank, host, os.getpid(), str(device), gpu.name, bus_id(gpu))
+        own = Member(
+            placement.rank, host, os.getpid(), str(device), gpu.name, _torch.cuda.bus_id(gpu)
+        )
         settings = nccl_file_settings() | os.environ
         use = GpuUse(
-            str(gpu.uuid),
+            _torch.cuda.uuid_of(device.index),
             settings.get("NCCL_HOSTID", ""),
             nccl_shares_gpus(settings, versions(on_gpu=True)["nccl"]),
             torch.cuda.mem_get_info(device)[0],
@@ -113,16 +116,8 @@ def join(
         return divide_gpus(plan, members, [GpuUse(*use) for _, use in entries]) if gpus else 0
 
     gpu_room = coordinator.consult((asdict(own), use), admit)
-    # Otherwise a peer's death makes torch abort the survivors, before they can name it.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    dist.init_process_group(
-        "nccl" if gpus else "gloo",
-        store=store,
-        rank=placement.rank,
-        world_size=placement.size,
-        timeout=NEVER,
-        device_id=device if gpus else None,
-    )
+    # At a peer's death, torch's watchdog would abort the survivors, before they can name it.
+    _torch.init_unwatched(device, store, placement.rank, placement.size, NEVER)
     group = BenchGroup(placement.rank, placement.size, device, members, gpu_room)
     group.barrier()
     return group
@@ -138,13 +133,6 @@ def choose_gpu(first: int | None, placement: Placement, hosts: list[str], gpus: 
         message = f"NCCL_TESTS_DEVICE={first} asks for GPU {index}, but {host} shows {gpus}"
         raise Abort(USAGE, message, [placement.rank])
     return index
-
-
-def bus_id(gpu: Any) -> str | None:
-    """As nccl-tests prints it. Not every torch release tells."""
-    if not hasattr(gpu, "pci_bus_id"):
-        return None
-    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
 
 
 def divide_gpus(plan: BenchPlan, members: list[Member], uses: list[GpuUse]) -> int:

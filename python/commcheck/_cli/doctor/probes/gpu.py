@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from commcheck._torch import cuda
+
 _COPY_ELEMENTS = 1 << 18
 
 
@@ -17,8 +19,12 @@ def run(emit: Callable[..., None], local_rank: int, every_device: bool, exercise
         emit(devices=[], unavailable=[str(warning.message) for warning in caught])
         return
     devices = [
-        {"name": found.name, "uuid": str(found.uuid), "capability": found.major * 10 + found.minor}
-        for found in map(torch.cuda.get_device_properties, range(count))
+        {
+            "name": found.name,
+            "uuid": cuda.uuid_of(index),
+            "capability": found.major * 10 + found.minor,
+        }
+        for index, found in enumerate(map(torch.cuda.get_device_properties, range(count)))
     ]
     own = local_rank % count
     emit(devices=devices, own=own, architectures=torch.cuda.get_arch_list())
