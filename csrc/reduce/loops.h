@@ -60,10 +60,12 @@ struct Complex {
   T real, imag;
 };
 
+// GCC's vectorizer fuses the plain formula despite -ffp-contract=off. The test for NaN in each
+// product keeps it apart from the sum.
 template <class T>
 Complex<T> multiply_complex(Complex<T> a, Complex<T> b) {
-  return {canonical(a.real * b.real - a.imag * b.imag),
-          canonical(a.real * b.imag + a.imag * b.real)};
+  return {canonical(multiply(a.real, b.real) - multiply(a.imag, b.imag)),
+          canonical(multiply(a.real, b.imag) + multiply(a.imag, b.real))};
 }
 
 template <class T, T (*kOperation)(T, T)>

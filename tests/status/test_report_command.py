@@ -29,8 +29,8 @@ from waiting import wait_for
 
 
 def run_guarded(tmp_path, body, size=2, folder="saved", **options):
-    features.require(features.GUARD, features.GUARDS_NEED)
     """`folder` stands in for the working directory's commcheck-reports."""
+    features.require(features.GUARD, features.GUARDS_NEED)
     job = GuardedJob(tmp_path)
 
     def main(rank):

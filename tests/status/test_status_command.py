@@ -23,8 +23,6 @@ from commcheck.testing._launch import launch
 from status.asking import as_json, command, files_in, root_cause
 from waiting import Flags, wait_for
 
-guard_or_call = commcheck.guard if features.GUARD else commcheck.safe_barrier
-
 
 def ask_during(tmp_path, body, size, ask, **options):
     """Runs `body(rank, flags)` until `ask` has returned, and sets the flag "asked" for it."""
@@ -104,7 +102,7 @@ def test_a_moving_job_is_asked_by_address_and_bears_malformed_questions(
     tmp_path, live, monkeypatch
 ):
     def body(rank, flags):
-        guard_or_call()
+        commcheck.guard() if features.GUARD else commcheck.safe_barrier()
         watcher = current_registry().watcher
         bad = [{"id": "x" * 20_000}, {"id": "a", "leaving": [0, "x"], "within": float("nan")}]
         bad += [
@@ -132,13 +130,14 @@ def test_a_moving_job_is_asked_by_address_and_bears_malformed_questions(
     assert all(each["answered"] for each in content["ranks"])
 
 
+@pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=features.needs_guard)])
 @pytest.mark.parametrize("how", ["stopped", "holds the GIL"])
-def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, tmp_path, live):
+def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, guarded, tmp_path, live):
     os.mkfifo(pipe := tmp_path / "pipe")
     opened = os.open(pipe, os.O_RDWR)
 
     def body(rank, flags):
-        guard_or_call()
+        commcheck.guard() if guarded else commcheck.safe_barrier()
         dist.barrier()
         flags.set(rank)
         if rank == 0:
@@ -160,7 +159,7 @@ def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, tmp_path, live):
     content = ask_during(tmp_path, body, 2, ask, store="rank0")
     os.close(opened)
     assert root_cause(content) == ("stall", [0]) and how in content["ranks"][0]["activity"]
-    assert content["ranks"][0]["calls"][-1]["name"] == "safe_" * (not features.GUARD) + "barrier"
+    assert content["ranks"][0]["calls"][-1]["name"] == ("barrier" if guarded else "safe_barrier")
 
 
 @features.needs_guard

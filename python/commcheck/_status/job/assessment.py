@@ -191,7 +191,7 @@ def _unexplained_end(ranks: Sequence[RankRecord]) -> list[JobFinding]:
 
 def _stalls(ranks: Sequence[RankRecord], ended: bool) -> list[JobFinding]:
     statuses, threshold = _while_alive(ranks, ended), stall_threshold(ranks)
-    waits = {rank: wait for rank, s in statuses.items() if not s.is_gone and (wait := s.wait)}
+    waits = _waits(statuses)
     longest: dict[object, Wait] = {}
     for wait in sorted(waits.values(), key=lambda wait: -wait.seconds):
         if wait.seconds >= threshold and not wait.failed:
@@ -212,7 +212,6 @@ def _while_alive(ranks: Sequence[RankRecord], ended: bool) -> dict[int, RankStat
     newest: dict[str, float] = {}
     for record in ranks:
         newest[record.host] = max(newest.get(record.host, 0.0), record.time)
-    numberings = {wait.numbering for record in ranks if (wait := record.status.wait)}
     statuses = {}
     for record in ranks:
         status = record.status
@@ -223,11 +222,17 @@ def _while_alive(ranks: Sequence[RankRecord], ended: bool) -> dict[int, RankStat
             status = status._replace(state=None, answered=is_fresh)
         if not (status.answered or status.exit_reason):
             status = status._replace(answer={})
-        elif (wait := status.wait) and wait.numbering == PLAIN and len(numberings) > 1:
-            # As the warning of the checked call has it: this rank is late for that.
-            status = status._replace(answer={**status.answer, "wait": None})
         statuses[record.rank] = status
+    waits = _waits(statuses)
+    plain = [rank for rank, wait in waits.items() if wait.numbering == PLAIN]
+    if len(plain) < len(waits):
+        for rank in plain:  # As the warning of the checked call has it: this rank is late for that.
+            statuses[rank] = statuses[rank]._replace(answer={**statuses[rank].answer, "wait": None})
     return statuses
+
+
+def _waits(statuses: Mapping[int, RankStatus]) -> dict[int, Wait]:
+    return {rank: wait for rank, s in statuses.items() if not s.is_gone and (wait := s.wait)}
 
 
 def _stall(
