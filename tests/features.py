@@ -34,17 +34,6 @@ def require(present, what):
 needs_guard = needs(GUARD, GUARDS_NEED)
 
 
-def reads_reductions():
-    """Of calls made in C++. The guard must be possible."""
-    from commcheck._torch.interception import kernels
-
-    return kernels._REDUCTIONS_ARE_READABLE
-
-
-def require_readable_reductions():
-    require(reads_reductions(), "way to read the reduction of a call made in C++")
-
-
 def require_accelerate():
     require(hasattr(torch.cpu, "set_device"), "torch.cpu.set_device, which Accelerate calls")
 

@@ -25,7 +25,7 @@ def test_dtensors_and_fsdp_models():
     rank, mesh = dist.get_rank(), features.cpu_mesh(2, 2, mesh_dim_names=("dp", "tp"))
 
     def spread(value, *placements, on=mesh):
-        return DTensor.from_local(torch.full((2,), float(value)), on, placements)
+        return DTensor.from_local(torch.full((2,), float(value)), on, placements, run_check=False)
 
     cc.assert_same([spread(rank, Shard(0), Shard(0)), spread(rank, Partial(), Replicate())])
     cc.assert_same({"w": spread(rank % 2, Replicate(), Shard(0)), "step": 3})

@@ -1,5 +1,6 @@
 """Keeps torch.compile out of commcheck's functions. torch is never imported here."""
 
+import abc
 import functools
 import sys
 from collections.abc import Callable
@@ -60,3 +61,7 @@ def _skip_package() -> None:
     entries = {*own.parent.iterdir(), *own.parents[1].iterdir()} - {own, own.parent}
     rules.SKIP_DIRS += map(str, entries)
     rules._recompile_re()
+    # Since Python 3.11 these have no file by which the compiler would know to skip them.
+    _unmarked.extend(
+        each.__code__ for each in (abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__)
+    )

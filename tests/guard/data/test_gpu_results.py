@@ -10,7 +10,6 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import commcheck
-import features
 from commcheck import _torch
 from commcheck._buffers.cuda import torch_arrays
 from commcheck._guard.data import readings
@@ -136,8 +135,7 @@ def test_results_that_are_waited_for_in_cpp_or_together(job):
         works[1].wait()
         return len(steps), judged(4)
 
-    expected = [features.reads_reductions()] * 2 + [True] * 2
-    assert job.run(run, data=True, preload=["torch._dynamo"]) == [(2, expected)] * 2
+    assert job.run(run, data=True, preload=["torch._dynamo"]) == [(2, [True] * 4)] * 2
     assert not job.complaints
 
 

@@ -85,10 +85,7 @@ def test_every_healthy_reduction_is_judged_and_passes(job, hosts):
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8):
             for name, reduce in reductions((torch.randn(9003) * 50).to(dtype), 3).items():
                 reduce().zero_()  # The program may use the result at once.
-                assert judged() == ("functional" not in name or features.reads_reductions()), (
-                    name,
-                    dtype,
-                )
+                assert judged(), (name, dtype)
         for call, shape in ((dist.all_reduce, ()), (dist.reduce_scatter_tensor, (torch.ones(2),))):
             op = dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
             call(*shape, torch.randn(6), op=op)
@@ -100,6 +97,31 @@ def test_every_healthy_reduction_is_judged_and_passes(job, hosts):
         dist.all_reduce(torch.ones(0))
 
     job.run(run, 3, data=True, hosts=hosts)
+    assert not job.complaints
+
+
+def test_other_reductions_near_ddps_are_not_taken_for_sums(job):
+    """Up to torch 2.8 the guard cannot read a call's reduction, and has to infer it."""
+
+    def run(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+        group, greatest = dist.group.WORLD, []
+
+        def reduce_in_every_way(_):
+            first, second = torch.full((2, 9), rank + 1.0)
+            dist.all_reduce(first, dist.ReduceOp.MAX)
+            group.allreduce([second], dist.ReduceOp.MAX).wait()
+            third = functional.all_reduce(torch.full((9,), rank + 1.0), "max", group) + 0
+            greatest.append([each[0].item() for each in (first, second, third)])
+
+        model.module.weight.register_post_accumulate_grad_hook(reduce_in_every_way)
+        for _ in range(3):
+            model(torch.randn(2, 4)).sum().backward()
+        dist.all_reduce(torch.ones(1))
+        assert judged()
+        return greatest
+
+    assert job.run(run, data=True, preload=["torch._dynamo"]) == [[[2, 2, 2]] * 3] * 2
     assert not job.complaints
 
 
@@ -147,9 +169,6 @@ def errors_with_a_flip(program, tmp_path):
     "way", ["sync reduce", "async all_reduce", "coalesced", "functional reduce_scatter"]
 )
 def test_a_bit_that_flips_before_the_sum(way, tmp_path):
-    if "functional" in way:
-        features.require_readable_reductions()
-
     def program(rank):
         reductions(torch.ones(8192), 2)[way]()
 
@@ -171,9 +190,7 @@ class Slopes(nn.Module):
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP", "fully_shard"])
 def test_a_bit_that_flips_during_training_is_named_by_its_parameter(wrapper, tmp_path):
-    if wrapper == "DDP":
-        features.require_readable_reductions()
-    elif wrapper == "fully_shard":
+    if wrapper == "fully_shard":
         features.require(features.find_fully_shard(), "fully_shard on the CPU")
 
     def program(rank):

@@ -240,7 +240,7 @@ def modes_of_torch(rank, size):
     with torch.inference_mode():
         dist.all_reduce(values := torch.randn(3))
     if rank == 0:
-        with contextlib.suppress(NotImplementedError):  # up to torch 2.8 there is kernel
+        with contextlib.suppress(NotImplementedError):  # up to torch 2.8 there is no kernel
             dist.all_reduce(torch.ones(3, device="meta"))
     return values
 
@@ -350,13 +350,16 @@ def dtensor(rank, size):
 def pipeline(rank, size):
     if not features.find("Schedule1F1B", "pipelining"):
         return None
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
     layer = nn.Linear(4, 4)
     example = inspect.signature(PipelineStage).parameters["input_args"]
     shapes = [torch.ones(2, 4)] if example.default is example.empty else []
     stage = PipelineStage(layer, rank, size, torch.device("cpu"), *shapes)
-    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    # Older releases wait for only the last message of a batch, so 1F1B hangs on plain Gloo.
+    waits_for_all = features.find("_wait_batch_p2p", "pipelining.schedules")
+    kind = Schedule1F1B if waits_for_all else ScheduleGPipe
+    schedule = kind(stage, 4, loss_fn=nn.functional.mse_loss)
     for _ in range(2):
         batch = torch.randn(8, 4)
         schedule.step(*[batch][: rank == 0], target=batch if rank == size - 1 else None)

@@ -118,9 +118,7 @@ class NonfiniteFinder:
 def _fault_in(reading: Reading | None, plan: SumPlan) -> tuple[int, bool] | None:
     """The first index that is not finite, and whether there is a NaN. A minimum may be infinite."""
     found = sums.nonfinite(reading.summaries()) if reading else None
-    # Where a reduction made in C++ cannot be read, one in a backward pass is taken for DDP's.
-    adds = plan.reduction in SUMS or (not plan.reduction and plan.site.from_autograd)
-    return found if found and (found[1] or adds) else None
+    return found if found and (found[1] or plan.reduction in SUMS) else None
 
 
 def _warn(plan: SumPlan, rank: int, index: int, is_nan: bool) -> None:

@@ -28,9 +28,9 @@ from commcheck._torch.interception.kernels import (
     Launch,
     follow_functional_waits,
     forget_routes,
-    premultiplier,
 )
 from commcheck._torch.interception.operators import Dispatched
+from commcheck._torch.interception.reductions import premultiplier
 
 __all__ = [
     "CallPlan",

@@ -6,7 +6,6 @@ kernel has each call planned once, and then only looks its route up.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from commcheck._native.guard import Route, Signer
 from commcheck._torch.dynamo import untraced
+from commcheck._torch.interception import reductions
 from commcheck._torch.interception.dispatch import caller_of_backward, caller_waits, is_capturing
 from commcheck._torch.interception.operators import OPERATORS, Dispatched, Reader
 from commcheck._torch.interception.registration import (
@@ -50,14 +50,9 @@ class Handlers(NamedTuple):
 
 
 _C: Any = torch._C
-_REDUCTIONS_ARE_READABLE = any(
-    schema.name == "op" and "c10d.ReduceOp" in str(schema)
-    for schema in _C._jit_get_custom_class_schemas()
-)
 _SCHEMAS_HAVE_ASYNC_OP = "async_op" in str(torch.ops.c10d.allreduce_.default._schema)
 _MOST_ROUTES = 2048
 
-_overheard = threading.local()
 _library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
 _functional = torch.library.Library("_c10d_functional", "IMPL")
 _routes: _Routes = {}
@@ -73,8 +68,7 @@ def intercept_collectives(handlers: Handlers) -> list[str]:
     """Returns the names of the operators that stay unchecked, because they are not as expected."""
     unchecked = []
     sign = Signer(handlers.is_users, torch.Tensor, torch.ScriptObject, caller_of_backward).sign
-    if not _REDUCTIONS_ARE_READABLE:
-        _overhear_reductions()
+    reductions.overhear()
     for qualified in sorted(_C._dispatch_get_all_op_names()):
         namespace, _, name = qualified.partition("::")
         if namespace != "c10d":
@@ -154,10 +148,10 @@ def _collective_kernel(
         group = unbox_group(given[group_at])
         if reduction_at is None:
             reduction = None
-        elif _REDUCTIONS_ARE_READABLE:
+        elif reductions.ARE_READABLE:
             reduction = method_of(given[reduction_at], "op")()
         else:
-            reduction = getattr(_overheard, "reduction", None)
+            reduction = reductions.overheard()
         # The key set tells the tensors' kind of device and of layout.
         routes, key = _routes, sign(identity, id(group), reduction, number_of(keyset), given)
         if type(run := routes.get(key)) is _ByLabel:
@@ -199,17 +193,6 @@ def _message_kernel(
     return kernel
 
 
-def premultiplier() -> float | None:
-    """The factor of the pre-scaled sum that this thread is making, if it is a number.
-
-    Only a Python caller's can be known, from the second such call on.
-    """
-    _overhear_reductions()
-    options = getattr(_overheard, "options", None)
-    factor = None if options is None else options.__getstate__()[1]
-    return factor if isinstance(factor, float) else None
-
-
 @functools.cache
 def follow_functional_waits(around: Callable[[torch.Tensor, Callable[[], Any]], Any]) -> None:
     """`around` gets each tensor that a functional collective waits for, and that wait."""
@@ -221,24 +204,3 @@ def follow_functional_waits(around: Callable[[torch.Tensor, Callable[[], Any]], 
 
     with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
         register(_functional, "wait_tensor", kernel)
-
-
-@functools.cache
-def _overhear_reductions() -> None:
-    """Up to torch 2.8 a kernel cannot read its reduction, so Python callers leave a note."""
-
-    def noting(method: Any) -> Any:
-        @untraced
-        def note(*args: Any, **kwargs: Any) -> Any:
-            reduction = getattr(args[-1], "reduceOp", None) if args else None
-            _overheard.reduction = None if reduction is None else int(reduction.op)
-            _overheard.options = reduction
-            try:
-                return method(*args, **kwargs)
-            finally:
-                _overheard.reduction = _overheard.options = None
-
-        return note
-
-    for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and name[:2] != "__"]:
-        setattr(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name)))

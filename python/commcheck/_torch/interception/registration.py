@@ -43,8 +43,9 @@ def redispatcher(op: Any) -> Callable[..., Any]:
     has_kernel = functools.cache(op.has_kernel_for_dispatch_key)
 
     def by_key(keyset: Any, *given: Any) -> Any:
-        if has_kernel(key := keyset.highestPriorityTypeId()):
-            return op._op_dk(key, *given)
+        for key in keyset.highestPriorityTypeId(), _C.DispatchKey.CompositeExplicitAutograd:
+            if has_kernel(key):
+                return op._op_dk(key, *given)
         # Only as a last resort: the backend's own factory functions need that key.
         with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_GUARD)):
             return op(*given)
