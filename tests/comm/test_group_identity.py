@@ -64,7 +64,9 @@ def test_members_agree_on_a_key_whenever_they_use_and_destroy_groups(rank, follo
     order = [second, fourth][:: 1 if rank else -1]
     keys = {group: _torch.group_key(group) for group in order}
     both = commcheck.safe_all_gather_object((second.group_name, keys[second], keys[fourth]))
-    assert both[0][0] != both[1][0] and both[0][1:] == both[1][1:]
+    assert both[0][1:] == both[1][1:]
+    # Later releases salt a name with a number that these members share.
+    assert both[0][0] != both[1][0] or "group_count" in c10d._hash_ranks_to_str.__code__.co_names
     assert keys[second] != keys[fourth]
 
 

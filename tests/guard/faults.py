@@ -274,6 +274,7 @@ def dropped_send(rank):
     if rank == 1:
         dist.isend(values, 0, tag=9)
     dist.barrier()
+    dist.barrier()  # So rank 1 has waited once before the receive is posted.
     if rank == 0:
         dist.recv(values, 1, tag=9)
     dist.barrier()

@@ -202,15 +202,20 @@ def variants(n):
     def recursive(x):
         return recursive(x - 1) if x else n
 
+    def torchscript():
+        return {
+            "frozen": torch.jit.freeze(torch.jit.script(linear(n))),
+            "scripted": torch.jit.script(nn.LeakyReLU(0.5 + n)),
+            "traced": torch.jit.trace(linear(n), torch.ones(4)),
+            "traced constant": torch.jit.trace(Scaled(), torch.ones(4)),
+        }
+
     quantize = torch.ao.quantization.quantize_dynamic
     torch.manual_seed(n)
     return {
+        **(torchscript() if hasattr(torch.jit, "script") else {}),
         "quantized LSTM": quantize(nn.Sequential(nn.LSTM(2, 2))),
         "quantized": quantize(linear(n)),
-        "frozen": torch.jit.freeze(torch.jit.script(linear(n))),
-        "scripted": torch.jit.script(nn.LeakyReLU(0.5 + n)),
-        "traced": torch.jit.trace(linear(n), torch.ones(4)),
-        "traced constant": torch.jit.trace(Scaled(), torch.ones(4)),
         "fx": torch.fx.symbolic_trace(Scaled()),
         "parametrized": nn.utils.parametrizations.weight_norm(linear(n)[0]),
         "layer": {"act": [nn.ReLU, nn.GELU][n]()},

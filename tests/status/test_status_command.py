@@ -1,6 +1,7 @@
 """`commcheck status` on running jobs."""
 
 import ctypes
+import functools
 import os
 import signal
 import socket
@@ -162,16 +163,20 @@ def test_a_silent_rank_is_named_even_if_it_hosts_the_store(how, guarded, tmp_pat
     assert content["ranks"][0]["calls"][-1]["name"] == ("barrier" if guarded else "safe_barrier")
 
 
-@features.needs_guard
-def test_a_stalled_data_loader_shows_its_workers_stack(tmp_path, live):
-    def body(rank, flags):
-        def read_sample(samples):
-            if rank == 1:
-                flags.wait(["asked"])
-            return samples
+def read_sample(rank, flags, samples):
+    if rank == 1:
+        flags.wait(["asked"])
+    return samples
 
+
+@features.needs_guard
+@pytest.mark.parametrize("start", ["fork", "forkserver"])  # the default since Python 3.14
+def test_a_stalled_data_loader_shows_its_workers_stack(start, tmp_path, live):
+    def body(rank, flags):
         commcheck.guard()
-        for _ in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=read_sample):
+        read = functools.partial(read_sample, rank, flags)
+        options = {"num_workers": 1, "collate_fn": read, "multiprocessing_context": start}
+        for _ in torch.utils.data.DataLoader([0], **options):
             dist.barrier()
 
     def ask(flags, wait):

@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import commcheck
+import features
 from commcheck._base import stacks
 from commcheck._torch import stores
 from commcheck.testing._launch import launch
@@ -64,6 +65,8 @@ def test_jobs_that_share_a_store_under_prefixes_share_no_key(store):
 def test_the_client_finds_the_servers_dialect_and_leaves_no_trace(validates, monkeypatch):
     monkeypatch.setenv("USE_LIBUV", "0")  # as wherever the first guess can be wrong
     server = serve_on()
+    if not validates:
+        features.require(not getattr(server, "libuvBackend", False), "store without libuv")
     server.add("key", 7)
     keys = server.num_keys()
     connection = socket.create_connection(("127.0.0.1", server.port), 30)

@@ -31,6 +31,7 @@ _CODE_PARTS = (
     *("co_code", "co_names", "co_varnames", "co_freevars", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
 )
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")  # functions, since Python 3.14
 _FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -137,6 +138,8 @@ def _of_class(kind: type) -> Node:
     """Methods count without their globals: a model that logs on rank 0 is the same model."""
     parts = Fields({".__bases__": kind.__bases__})
     for name, member in vars(kind).items():
+        if name in _ANNOTATIONS:
+            continue
         if isinstance(member, property):
             member = member.fget
         elif isinstance(member, functools.cached_property):

@@ -10,7 +10,7 @@ from commcheck._cli.doctor.findings import FAILURE, NOTE, WARNING, DoctorFinding
 _FIRST_CUDA_WITH_MINOR_COMPATIBILITY = 11
 # Jetson's GPUs. They run no other GPU's machine code, and no other runs theirs.
 _INTEGRATED = (53, 62, 72, 87, 101)
-_RENUMBERED = (101, 110)  # one GPU, before and after CUDA 13
+_RENUMBERED = {101, 110}  # one GPU, before and after CUDA 13
 
 
 def no_code_for_gpu(facts: Facts, job: JobFacts) -> Iterator[DoctorFinding]:
@@ -140,7 +140,7 @@ def _runs_as(target: str, capability: int) -> str | None:
     if not (match := re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)):
         return None
     kind, number, suffix = match[1], int(match[2]), match[3]
-    if number == capability or (number, capability) == _RENUMBERED:
+    if number == capability or {number, capability} == _RENUMBERED:
         return kind
     if suffix == "a" or number > capability:
         return None
