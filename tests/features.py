@@ -15,7 +15,6 @@ GUARDS_NEED = "dispatcher that allows the guard"
 INIT_SYNC = "init_sync" in inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
 LIST_KEYS = hasattr(dist.Store, "list_keys")
 gloo_has = _torch.gloo.has
-SCALER_ON_CPU = hasattr(torch.amp, "GradScaler")
 # A dtype of torch's that Gloo refuses.
 REFUSED_DTYPE = getattr(torch, "uint32", torch.int16)
 

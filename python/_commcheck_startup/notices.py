@@ -13,7 +13,8 @@ def cannot_start(error: Exception) -> None:
 def torch_is_too_old(version: str) -> None:
     say_once(
         f"the dispatcher of torch {version} does not let it see collectives, so the program runs "
-        "unguarded. It needs torch 2.2 or later. The checked calls do work here: use "
+        "unguarded. It needs torch 2.4 or later. `commcheck status` and `commcheck report` still "
+        "find a hang or a dead rank, and the checked calls do work here: use "
         "commcheck.safe_broadcast, safe_all_reduce, safe_barrier and the like in place of the "
         "plain ones, or with mmengine call commcheck.integrations.mmengine.install()."
     )

@@ -11,6 +11,7 @@ import sys
 import threading
 import tracemalloc
 import types
+import typing
 import warnings
 from fractions import Fraction
 from pathlib import Path
@@ -165,6 +166,24 @@ def test_equal_paths_and_moments_have_one_digest():
     assert of(noon) != of(elsewhere.replace(hour=12))
 
 
+def test_a_decorated_method_counts_without_its_globals():
+    def model(rank):
+        step = torch.no_grad()(types.FunctionType((lambda self: RANK).__code__, {"RANK": rank}))  # noqa: F821
+        return type("Net", (), {"step": step, "_step": step})
+
+    assert of(model(0)) == of(model(1))
+
+
+@pytest.mark.skipif(not hasattr(types, "LazyImportType"), reason="needs Python 3.15")
+def test_a_lazy_import_is_the_module():
+    def function(keyword):
+        names = {}
+        exec(f"{keyword} colorsys\ndef third(): return colorsys.ONE_THIRD", names)
+        return names["third"]
+
+    assert of(function("lazy import")) == of(function("import"))
+
+
 def variants(n):
     """Values that are equal for equal `n`, and differ otherwise."""
 
@@ -198,6 +217,24 @@ def variants(n):
     class Scaled(nn.Module):
         def forward(self, x):
             return x * n
+
+    class Decorated:
+        @torch.no_grad()
+        def _step(self):
+            return n
+
+    class Cached:
+        _step = functools.lru_cache(lambda self: n)
+
+    class Named(typing.NamedTuple):
+        lr: int = n
+
+    def declared(*fields, **options):
+        return dataclasses.make_dataclass("Declared", fields, **options)
+
+    def aliases():
+        make = getattr(typing, "TypeAliasType", None)
+        return {"alias": make("Alias", [int, str][n])} if make else {}
 
     def recursive(x):
         return recursive(x - 1) if x else n
@@ -245,6 +282,15 @@ def variants(n):
         "bound builtin": [n].append,
         "class": Settings,
         "class attribute": Settings(),
+        "decorated private method": Decorated(),
+        "cached private method": Cached(),
+        "private class attribute": type("Net", (), {"_act": [nn.ReLU, nn.GELU][n]}),
+        "named tuple's default": Named,
+        "slot's default": declared(("lr", int, n), slots=True),
+        "field's factory": declared(("a", list, dataclasses.field(default_factory=lambda: [n]))),
+        "field order": declared(*"ab"[:: 1 - 2 * n], kw_only=True),
+        "keys": typing.TypedDict("Keys", {"ab"[n]: int}),
+        **aliases(),
         "module": having(types.ModuleType("config"), __file__=__file__, lr=n),
         "slots": having(Slotted(), lr=n),
         "left out of the state": having(Forgetful(), act=lambda: n),

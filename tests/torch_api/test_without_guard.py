@@ -10,7 +10,10 @@ import torch.distributed as dist
 
 import commcheck
 import features
+from commcheck._comm import registry, watching
 from commcheck.testing import run_ranks
+from commcheck.testing._launch import launch
+from waiting import wait_for
 
 NOTICE = "does not let it see collectives, so the program runs unguarded"
 
@@ -18,8 +21,9 @@ NOTICE = "does not let it see collectives, so the program runs unguarded"
 def test_the_function(capsys):
     def body(rank):
         if features.GUARD:
-            del dist.Work.unbox
+            del torch._ops.OpOverload.redispatch
         commcheck.guard()
+        assert registry._registry is not None  # so `commcheck status` finds the job
         commcheck.guard(strict=True)
         dist.all_reduce(total := torch.ones(1))
         return commcheck.safe_all_reduce(total.item())
@@ -27,6 +31,19 @@ def test_the_function(capsys):
     assert run_ranks(body, 2) == [4, 4]
     said = [line for line in capsys.readouterr().err.splitlines() if "commcheck guard" in line]
     assert len(said) == 2 and all(NOTICE in line and "safe_all_reduce" in line for line in said)
+
+
+def test_groups_that_come_later_are_watched():
+    def body(rank):
+        if features.GUARD:
+            del torch._ops.OpOverload.redispatch
+        commcheck.guard()
+        assert watching._thread is None  # A process that is no rank gets no thread.
+        dist.init_process_group("gloo")
+        wait_for(lambda: registry._registry)
+        dist.barrier()
+
+    launch(body, 2, init=False)
 
 
 @pytest.mark.skipif(features.GUARD, reason="this torch allows the guard")

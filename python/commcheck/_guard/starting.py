@@ -1,12 +1,14 @@
 """`guard()`: starts the guard, now or as soon as the program imports torch."""
 
+import contextlib
 import sys
 
 from _commcheck_startup import notices
 from _commcheck_startup.import_hook import after_torch
 from commcheck._base import settings
+from commcheck._comm import watch
 from commcheck._guard.model.modes import modes
-from commcheck._torch import allows_guard, untraced
+from commcheck._torch import after_default_group_changes, allows_guard, default_group, untraced
 
 _failed = False
 
@@ -17,7 +19,8 @@ def guard(*, strict: bool = False, data: bool = False) -> None:
 
     Call it on every rank at the same point, before or after `init_process_group`. The guards meet
     in the later of the two calls, and wait at most 4 s for a rank that has none. A later call can
-    turn a mode on, but not off. On torch 2.1 it only says that the program runs unguarded.
+    turn a mode on, but not off. Before torch 2.4 it says that the program runs unguarded, and
+    does what `watch()` does.
 
     Args:
         strict: Waits until all ranks agree before each synchronous call.
@@ -38,6 +41,8 @@ def _start() -> None:
             return
         if not allows_guard():
             notices.torch_is_too_old(sys.modules["torch"].__version__)
+            after_default_group_changes(_watch)
+            _watch()
             return
         from commcheck._guard.intercept.install import start
 
@@ -45,3 +50,9 @@ def _start() -> None:
     except Exception as error:  # it would come out of the program's `import torch`
         _failed = True
         notices.cannot_start(error)
+
+
+def _watch() -> None:
+    with contextlib.suppress(Exception):  # it would come out of `init_process_group`
+        if default_group():
+            watch()

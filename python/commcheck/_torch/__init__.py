@@ -2,6 +2,7 @@
 
 from commcheck._torch import cuda, gloo, objects, sharding, stores
 from commcheck._torch.distributed import (
+    after_default_group_changes,
     allows_guard,
     asynchronous_options,
     backend,
@@ -34,6 +35,7 @@ from commcheck._torch.plain_calls import (
 )
 
 __all__ = [
+    "after_default_group_changes",
     "allows_guard",
     "asynchronous_options",
     "backend",

@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 import zlib
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -210,9 +211,21 @@ def destroy_groups() -> None:
 
 
 def allows_guard() -> bool:
-    """Whether a kernel in Python can tell a call's group and work. In torch 2.1 it cannot."""
-    dist = sys.modules["torch.distributed"]
-    return hasattr(dist.ProcessGroup, "unbox") and hasattr(dist.Work, "unbox")
+    """Whether a kernel in Python can pass a call on unchanged, as it can since torch 2.4."""
+    return hasattr(sys.modules["torch._ops"].OpOverload, "redispatch")
+
+
+@functools.cache
+def after_default_group_changes(action: Callable[[], None]) -> None:
+    c10d: Any = sys.modules[_C10D]
+    update = c10d._update_default_pg
+
+    @functools.wraps(update)
+    def update_and_act(*args: Any, **kwargs: Any) -> None:
+        update(*args, **kwargs)
+        action()
+
+    c10d._update_default_pg = update_and_act
 
 
 def made_own_store() -> bool:

@@ -28,8 +28,7 @@ def untraced(function: F) -> F:
 
 def unseen_by_compiler(function: Callable[..., None]) -> Callable[..., None]:
     """Like `untraced`, but no graph break: a graph leaves the call out."""
-    torch = sys.modules["torch"]
-    is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+    is_compiling = sys.modules["torch"].compiler.is_compiling
 
     @untraced
     def call(*arguments: Any) -> None:

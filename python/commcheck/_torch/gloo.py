@@ -11,6 +11,12 @@ def has(feature: str) -> bool:
     return feature not in _refused()
 
 
+def only_sums(call: str) -> bool:
+    """Whether this collective ignores its operation, and so takes a bitwise one on floats."""
+    feature = f"bitwise {call.removesuffix('_coalesced')}"
+    return call.startswith("reduce_scatter") and has(feature)
+
+
 @functools.cache
 def _refused() -> set[str]:
     """Tries each on a backend of one rank."""
@@ -23,14 +29,18 @@ def _refused() -> set[str]:
         options._devices = [kind.create_device(LOOPBACK)]
         gloo = kind(dist.HashStore(), 0, 1, options)
     except RuntimeError:  # the real group will say why
-        return set()
+        return {"bitwise reduce_scatter_tensor", "bitwise reduce_scatter"}
     one, other = torch.ones(2, 1, device="cpu")
+    bitwise: Any = dist.distributed_c10d.ReduceScatterOptions()
+    bitwise.reduceOp = dist.ReduceOp.BAND
     calls: dict[str, Callable[[], Any]] = {
         "avg": lambda: gloo.allreduce([one], dist.ReduceOp.AVG),
         "bfloat16": lambda: gloo.allreduce([one.bfloat16()]),
         "all_gather_into_tensor": lambda: gloo._allgather_base(one, other),
         "reduce_scatter_tensor": lambda: gloo._reduce_scatter_base(one, other),
         "reduce_scatter": lambda: gloo.reduce_scatter([one], [[other]]),
+        "bitwise reduce_scatter_tensor": lambda: gloo._reduce_scatter_base(one, other, bitwise),
+        "bitwise reduce_scatter": lambda: gloo.reduce_scatter([one], [[other]], bitwise),
         "all_to_all": lambda: gloo.alltoall([one], [other]),
         "strided all_to_all_single": lambda: gloo.alltoall_base(
             torch.ones(2, device="cpu"), torch.ones(4, device="cpu")[::2], [], []

@@ -43,6 +43,13 @@ def test_every_type_and_reduction_is_exact(bench):
     assert "skipped: Gloo cannot average integers" in run.report["notes"]
 
 
+def test_no_operation_of_reduce_scatter_fails_on_a_healthy_host(bench):
+    run = bench("--collective reduce_scatter -o all -b 1K -e 1K -n 1 -w 0", ranks=2)
+    assert run.statuses == [0, 0], run.output
+    skipped = any("whatever the operation" in note for note in run.report["notes"])
+    assert skipped == ({result["op"] for result in run.report["results"]} == {"sum"})
+
+
 def test_one_wrong_element_in_one_timed_call_is_found_in_every_collective(bench):
     features.require(features.gloo_has("reduce_scatter_tensor"), "reduce_scatter_tensor on Gloo")
 

@@ -12,6 +12,7 @@ from torch import nn
 import commcheck
 import features
 import netns
+from commcheck import _torch
 from commcheck._guard.data.verdict import UNKNOWN
 from commcheck._guard.intercept import install
 from commcheck.testing import RanksFailed
@@ -86,10 +87,10 @@ def test_every_healthy_reduction_is_judged_and_passes(job, hosts):
             for name, reduce in reductions((torch.randn(9003) * 50).to(dtype), 3).items():
                 reduce().zero_()  # The program may use the result at once.
                 assert judged(), (name, dtype)
-        for call, shape in ((dist.all_reduce, ()), (dist.reduce_scatter_tensor, (torch.ones(2),))):
-            op = dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
-            call(*shape, torch.randn(6), op=op)
-            assert judged()
+        dist.all_reduce(
+            torch.randn(6), dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
+        )
+        assert judged()
         dist.all_reduce(torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
         assert judged()
         dist.all_reduce(torch.tensor([torch.inf, rank]), dist.ReduceOp.MIN)
@@ -123,6 +124,19 @@ def test_other_reductions_near_ddps_are_not_taken_for_sums(job):
 
     assert job.run(run, data=True, preload=["torch._dynamo"]) == [[[2, 2, 2]] * 3] * 2
     assert not job.complaints
+
+
+def test_an_average_that_gloo_only_sums_is_a_warning_and_no_corruption(job):
+    def run(rank):
+        dist.reduce_scatter_tensor(part := torch.empty(2), torch.ones(4), dist.ReduceOp.AVG)
+        assert judged()
+        if part[0] == 2:
+            job.await_log("asks for AVG, but returns the sum")
+        return part[0].item()
+
+    first, second = job.run(run, data=True)
+    assert first == second == (2 if _torch.gloo.only_sums("reduce_scatter_tensor") else 1)
+    assert len(job.complaints) == first - 1
 
 
 def test_calls_that_race_for_one_tensor_are_not_judged(job):

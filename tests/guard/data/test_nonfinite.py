@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import features
-
 
 def train(rank, fault, scaler, steps=26):
     """Returns the number of steps that the scaler has skipped before the fault, in step 22."""
@@ -37,8 +35,6 @@ def train(rank, fault, scaler, steps=26):
 
 
 def run(job, *arguments, **scaler):
-    features.require(features.SCALER_ON_CPU, "GradScaler for the CPU")
-
     def body(rank):
         return train(rank, arguments[0], torch.amp.GradScaler("cpu", **scaler), *arguments[1:])
 

@@ -303,8 +303,6 @@ def ddp_with_hooks(rank, size):
 
 @training
 def ddp_with_overflowing_loss_scale(rank, size):
-    if not features.SCALER_ON_CPU:
-        return None
     model, scaler = DistributedDataParallel(network()), torch.amp.GradScaler("cpu", 2.0**24)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(12):

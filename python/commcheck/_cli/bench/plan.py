@@ -130,6 +130,8 @@ def _obstacle(name: str, dtype: str | None, op: str | None, ranks: int, on_gpu: 
         return f"{dtype} is not reduced, only moved"
     if dtype and op == "avg" and not on_gpu and not DATATYPES[dtype].floating:
         return "Gloo cannot average integers"
+    if name == "reduce_scatter" and op != "sum" and not on_gpu and gloo.only_sums(f"{name}_tensor"):
+        return "this torch's Gloo sums in reduce_scatter, whatever the operation"
     for feature in (op, dtype):
         if feature in ("avg", "bfloat16") and not on_gpu and not gloo.has(feature):
             return f"this torch's Gloo has no {feature}"

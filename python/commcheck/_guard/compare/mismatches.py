@@ -97,7 +97,7 @@ def _flaws(where: str, records: Records) -> Verdict | None:
     if not flawed:
         return None
     first = min(flawed)
-    lines = table_of({rank: f"has {text}" for rank, text in flawed.items()}, 4)
+    lines = table_of(flawed, 4)
     cause = f"the backend would misread the layout on {name_ranks(flawed)}"
     lines = [*_calls(records), *lines, "  Pass .contiguous() tensors."]
     return _verdict(MISMATCH, flawed, message(f"{title_of(records[first], where)}: {cause}", lines))

@@ -15,6 +15,7 @@ from commcheck._guard.model.journal import CallSequence
 from commcheck._guard.model.modes import modes
 from commcheck._guard.model.sites import Site
 from commcheck._native.guard import Completion, Route
+from commcheck._status import findings
 from commcheck._torch import gloo
 from commcheck._torch.interception import (
     CallPlan,
@@ -67,6 +68,8 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
     if (facts := examine(guard, call)) is None:
         return None
     group, sequence, on_gloo, description = facts
+    if sequence.backend == "gloo" and call.reduction not in (None, "", "SUM"):
+        call = _as_gloo_reduces(call, site)
     data = None
     if modes.data and not call.call.endswith("barrier"):
         data = DataCheck(guard, call, group, sequence.backend, site)
@@ -92,6 +95,18 @@ def plan(guard: RankGuard, call: Dispatched, site: Site) -> CallPlan | None:
     return CallPlan(
         route, repeatable=not guard.faults.undelivered, around=data.around if data else None
     )
+
+
+def _as_gloo_reduces(call: Dispatched, site: Site) -> Dispatched:
+    """Or data mode would take a bug of torch's for corruption."""
+    if not gloo.only_sums(call.call):
+        return call
+    text = (
+        f"{call.call} at {site.text} asks for {call.reduction}, but returns the sum: this torch's "
+        "Gloo ignores the operation\n  Use a later torch, or commcheck.safe_reduce_scatter."
+    )
+    findings.warn("ignored_reduction", text, topic=site.place)
+    return call._replace(reduction="SUM")
 
 
 def _is_refused(call: Dispatched, size: int) -> bool:

@@ -86,7 +86,7 @@ def _intercept() -> None:
     follow_optimizers(
         lambda: None if (guard := _guard) is None or guard.coverage.off else guard.replicas
     )
-    dispatch.after_default_group_changes(_follow_default_group)
+    _torch.after_default_group_changes(_follow_default_group)
     hooks.before_call.append(_on_checked_call)
     hooks.while_waiting.append(_interrupt_checked_call)
     hooks.on_question.append(_answer)

@@ -5,6 +5,7 @@ since one name can stand for different things on different ranks.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import inspect
@@ -32,6 +33,10 @@ _CODE_PARTS = (
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
 )
 _ANNOTATIONS = ("__annotate__", "__annotate_func__")  # functions, since Python 3.14
+# What a named tuple, a TypedDict or a class with slots has declared.
+_DECLARATIONS = (
+    *("_field_defaults", "__required_keys__", "__optional_keys__", "__slots__", "__match_args__"),
+)
 _FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -87,8 +92,13 @@ def _is_exported(value: Any) -> bool:
 
 def _of_module(module: types.ModuleType, names: list[str]) -> Node:
     members = vars(module) if _is_users_module(module) else {}
-    used = {name: members[name] for name in names if name in members}
+    used = {name: _resolved(members[name]) for name in names if name in members}
     return Node(f"module {module.__name__}", Fields.of(used))
+
+
+def _resolved(value: Any) -> Any:
+    """A `lazy import` may have been used on some ranks only."""
+    return value.resolve() if type(value) is getattr(types, "LazyImportType", None) else value
 
 
 def _of_code(code: types.CodeType) -> Node:
@@ -115,7 +125,7 @@ def _of_function(function: types.FunctionType, with_globals: bool = False) -> No
         names = [name for each in _nested(code) for name in each.co_names]
         for name in _globals_read_by(code):
             if name in function.__globals__:
-                value = function.__globals__[name]
+                value = _resolved(function.__globals__[name])
                 is_module = isinstance(value, types.ModuleType)
                 parts[f".<global {name}>"] = _of_module(value, names) if is_module else value
     parts |= Fields.of({name: each for name, each in vars(function).items() if name[:1] != "_"})
@@ -147,14 +157,49 @@ def _of_class(kind: type) -> Node:
         elif isinstance(member, staticmethod | classmethod):
             member = member.__func__
         if isinstance(member, types.FunctionType):
-            # Those that dataclasses, enums and namedtuples add follow from the rest.
-            code = member.__code__
-            added = code.co_filename == "<string>" or not is_users(code.co_filename)
-            if not (added and name[:1] == "_"):
-                parts[f".{name}"] = _of_function(member)
+            if name[:1] != "_" or not _is_added(member):
+                parts[f".{name}"] = _of_method(member)
         elif name[:1] == "_":
-            if name[:2] != "__" and is_plain(member):
+            if isinstance(member, functools._lru_cache_wrapper):
+                parts[f".{name}"] = _of_method(member.__wrapped__)
+            elif name in _DECLARATIONS or (name[:2] != "__" and _is_setting(member)):
                 parts[f".{name}"] = member
         elif not hasattr(type(member), "__set__"):  # not a slot
             parts[f".{name}"] = member
+    if dataclasses.is_dataclass(kind):
+        bases = filter(dataclasses.is_dataclass, kind.__bases__)
+        inherited = [field for base in bases for field in dataclasses.fields(base)]
+        own = [field for field in dataclasses.fields(kind) if field not in inherited]
+        parts[".<fields>"] = [_of_field(field) for field in own]
     return Node(f"class {name_class(kind)}", parts)
+
+
+def _is_added(method: types.FunctionType) -> bool:
+    """Those that dataclasses, enums and namedtuples add follow from the rest."""
+    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return code.co_filename == "<string>" or not is_users(code.co_filename)
+
+
+def _is_setting(member: Any) -> bool:
+    """Of a private attribute. Others are more often caches, which ranks fill differently."""
+    return is_plain(member) or isinstance(member, type | functools.partial)
+
+
+def _of_method(method: Any) -> Any:
+    """Without globals, also in the function that a decorator has wrapped."""
+    if not isinstance(method, types.FunctionType):
+        return method
+    summary, parts = _of_function(method)
+    if (inner := vars(method).get("__wrapped__")) is not None and isinstance(parts, Fields):
+        parts |= {step: _of_method(inner) for step, part in parts.items() if part is inner}
+    return Node(summary, parts)
+
+
+def _of_field(field: dataclasses.Field[Any]) -> Node:
+    defaults = {"default": field.default, "default_factory": field.default_factory}
+    parts = {
+        name: _of_method(value)
+        for name, value in defaults.items()
+        if field.compare and value is not dataclasses.MISSING
+    }
+    return Node(f"field {field.name}", Fields.of(parts))

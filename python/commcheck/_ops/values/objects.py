@@ -53,6 +53,8 @@ def take_apart(value: Any, strict: bool) -> Node:
         return take_module_apart(value)
     if is_a(value, "torch", "Size"):
         return Node("tuple", value)
+    if kind.__name__ == "TypeAliasType":  # pickle would keep only its name
+        return Node(f"type {value.__name__}", Fields.of({"__value__": value.__value__}))
     if kind is type({}.values()):
         return Node("values", list(value))
     if kind is weakref.ref:

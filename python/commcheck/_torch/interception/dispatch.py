@@ -21,7 +21,7 @@ from commcheck._torch.plain_calls import runs_backward
 
 # Only a real call could show that, so this goes by a method that came in the same release.
 GLOO_GATHERS_ANY_LAYOUT = hasattr(dist.ProcessGroup, "get_group_store")
-GRAD_SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+GRAD_SCALER: Any = torch.amp.GradScaler
 
 _UNUSED_TAG = 0x7FFF_C0CC
 
@@ -167,17 +167,6 @@ def runs_rpc() -> bool:
     return rpc is not None and bool(rpc._is_current_rpc_agent_set())
 
 
-def after_default_group_changes(action: Callable[[], None]) -> None:
-    update = c10d._update_default_pg
-
-    @functools.wraps(update)
-    def update_and_act(*args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
-        action()
-
-    c10d._update_default_pg = update_and_act
-
-
 class NewGroup(NamedTuple):
     name: str
     ranks: Sequence[int]
@@ -275,10 +264,16 @@ def caller_waits() -> bool:
     return not variables.get("async_op", variables.get("async_ops", True))
 
 
-def _function_of_c10d() -> FrameType | None:
+def calling_frame() -> FrameType | None:
+    """The innermost one that is not commcheck's."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(stacks.PACKAGE):
         frame = frame.f_back
+    return frame
+
+
+def _function_of_c10d() -> FrameType | None:
+    frame = calling_frame()
     return frame if frame and frame.f_code.co_filename == c10d.__file__ else None
 
 

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 
 from commcheck._torch.dynamo import untraced
+from commcheck._torch.interception.dispatch import calling_frame
 from commcheck._torch.interception.operators import REDUCTIONS
 from commcheck._torch.interception.registration import BELOW_GUARD, redispatcher, register
+from commcheck._torch.plain_calls import runs_backward
 
 _C: Any = torch._C
 ARE_READABLE = any(
@@ -22,7 +24,8 @@ ARE_READABLE = any(
     for schema in _C._jit_get_custom_class_schemas()
 )
 _NUMBERS = {name.lower(): number for number, name in REDUCTIONS.items()}
-_UNKNOWN = -1
+_ReduceOp: Any = dist.ReduceOp
+_Reading = tuple[int | None, Any]  # a reduction, and the object that holds its factor
 
 
 class _Note(threading.local):
@@ -41,12 +44,19 @@ def overhear() -> None:
 
 
 def overheard() -> int | None:
-    """The reduction of the call that this thread is making, if it is one of `REDUCTIONS`."""
+    """The reduction of the call that this thread is making. None if it cannot be known."""
     if _note.reduction is not None:
         return _note.reduction
-    # DDP makes its calls in C++, from a hook on this node, and they are all sums.
+    return _NUMBERS["sum"] if _is_ddps() else None
+
+
+def _is_ddps() -> bool:
+    """DDP makes its calls from a hook on a parameter's node, with no Python in between."""
     node = _C._current_autograd_node()
-    return _NUMBERS["sum"] if node is not None and node.name().endswith("AccumulateGrad") else None
+    if node is None or not node.name().endswith("AccumulateGrad"):
+        return False
+    frame = calling_frame()
+    return frame is None or runs_backward(frame.f_code)
 
 
 def premultiplier() -> float | None:
@@ -60,33 +70,40 @@ def premultiplier() -> float | None:
 
 
 def _noting(
-    function: Callable[..., Any], read: Callable[[tuple[Any, ...]], tuple[int, Any]]
+    name: str, function: Callable[..., Any], read: Callable[..., _Reading]
 ) -> Callable[..., Any]:
-    @untraced
-    def note(*args: Any, **kwargs: Any) -> Any:
+    def note(first: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = _note.reduction, _note.options
         try:
-            _note.reduction, _note.options = read(args)
-            return function(*args, **kwargs)
+            _note.reduction, _note.options = read(*args, *kwargs.values())
+            return function(first, *args, **kwargs)
         finally:
             _note.reduction, _note.options = outer
 
-    return note
+    # For a subclass of ProcessGroup, pybind11 takes this for an override. It would call it again
+    # and again, unless it finds a frame of the method's name with the group as first argument.
+    note.__code__ = note.__code__.replace(co_name=name)
+    return untraced(note)
 
 
 @functools.cache
 def _overhear_methods() -> None:
-    def read(args: tuple[Any, ...]) -> tuple[int, Any]:
-        options = getattr(args[-1], "reduceOp", None) if args else None
-        return _UNKNOWN if options is None else int(options.op), options
+    def read(*arguments: Any) -> _Reading:
+        for each in arguments:
+            if isinstance(each, _ReduceOp.RedOpType):
+                return int(each), None
+            options: Any = getattr(each, "reduceOp", each)
+            if type(options) is _ReduceOp:
+                return int(options.op), options
+        return _NUMBERS["sum"], None
 
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and name[:2] != "__"]:
-        setattr(dist.ProcessGroup, name, _noting(getattr(dist.ProcessGroup, name), read))
+        setattr(dist.ProcessGroup, name, _noting(name, getattr(dist.ProcessGroup, name), read))
 
 
 def _overhear_functional_collectives() -> None:
-    def read(args: tuple[Any, ...]) -> tuple[int, Any]:
-        return _NUMBERS.get(args[2], _UNKNOWN), None
+    def read(tensors: Any, reduction: str, *rest: Any) -> _Reading:
+        return _NUMBERS.get(reduction), None
 
     def passing_on(redispatch: Callable[..., Any]) -> Callable[..., Any]:
         return lambda keyset, *given: redispatch(keyset & BELOW_GUARD, *given)
@@ -97,4 +114,4 @@ def _overhear_functional_collectives() -> None:
             op = getattr(torch.ops._c10d_functional, name).default
             if [each.name for each in op._schema.arguments[1:2]] == ["reduce_op"]:
                 with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
-                    register(_functional, name, _noting(passing_on(redispatcher(op)), read))
+                    register(_functional, name, _noting(name, passing_on(redispatcher(op)), read))
