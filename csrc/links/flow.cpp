@@ -54,7 +54,8 @@ void Flow::checksum(Payload& payload, size_t end) {
 // Returns whether the socket took or gave a piece.
 bool Flow::move(int socket, Job& job, bool sending) {
   Payload& payload = *job.payload;
-  size_t room = sending ? std::min(kSendBytes, payload.present - job.cursor.done) : std::min(kReceiveBytes, payload.size - job.cursor.done);
+  size_t room = sending ? std::min(kSendBytes, payload.present - job.cursor.done)
+                        : std::min(kReceiveBytes, payload.size - job.cursor.done);
   iovec piece[kPieceParts];
   msghdr message = {};
   message.msg_iov = piece;
