@@ -174,6 +174,35 @@ def test_under_torchrun_the_verdict_on_a_killed_rank_is_the_root_cause(tmp_path,
     assert re.search("commcheck: barrier .* for rank 0", done.stderr.split("Root Cause")[1])
 
 
+@pytest.mark.parametrize("then", ["dist.barrier()", "time.sleep(60)"])
+@pytest.mark.parametrize("fault", ["raise KeyError", "os.kill(os.getpid(), 9)"])
+def test_records_are_saved_where_torch_is_too_old_for_the_guard(fault, then, tmp_path, live):
+    run_on_an_old_torch(tmp_path, live, f"if dist.get_rank() == 1: {fault}\n{then}\n")
+    shutil.rmtree(live)
+    status, content = as_json("report", tmp_path / "commcheck-reports")
+    assert (status, root_cause(content)[1]) == (1, [1])
+
+
+def test_a_healthy_job_saves_nothing_there_either(tmp_path, live):
+    assert run_on_an_old_torch(tmp_path, live, "").returncode == 0
+    assert not (tmp_path / "commcheck-reports").exists()
+
+
+def run_on_an_old_torch(tmp_path, live, rest):
+    (tmp_path / "train.py").write_text(
+        "import os, time, commcheck, torch, torch.distributed as dist\n"
+        + "del torch._ops.OpOverload.redispatch\n" * features.GUARD
+        + "commcheck.guard()\n"
+        "dist.init_process_group('gloo')\n"
+        "assert commcheck._status.recorder.current.ready.wait(60)\n"
+        "dist.barrier()\n" + rest
+    )
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
+    return python(
+        tmp_path, "-m", "torch.distributed.run", *options, COMMCHECK_RUNTIME_DIR=str(live)
+    )
+
+
 def test_the_default_folder_keeps_the_first_and_the_last_jobs(tmp_path, live):
     names = [f"20260314-092653-{999 - age:08x}" for age in range(110)]
     for age, name in enumerate(names):

@@ -18,11 +18,15 @@ from waiting import wait_for
 NOTICE = "does not let it see collectives, so the program runs unguarded"
 
 
+def guard_on_an_old_torch():
+    if features.GUARD:
+        del torch._ops.OpOverload.redispatch
+    commcheck.guard()
+
+
 def test_the_function(capsys):
     def body(rank):
-        if features.GUARD:
-            del torch._ops.OpOverload.redispatch
-        commcheck.guard()
+        guard_on_an_old_torch()
         assert registry._registry is not None  # so `commcheck status` finds the job
         commcheck.guard(strict=True)
         dist.all_reduce(total := torch.ones(1))
@@ -35,9 +39,7 @@ def test_the_function(capsys):
 
 def test_groups_that_come_later_are_watched():
     def body(rank):
-        if features.GUARD:
-            del torch._ops.OpOverload.redispatch
-        commcheck.guard()
+        guard_on_an_old_torch()
         assert watching._thread is None  # A process that is no rank gets no thread.
         dist.init_process_group("gloo")
         wait_for(lambda: registry._registry)

@@ -8,6 +8,7 @@ from _commcheck_startup.import_hook import after_torch
 from commcheck._base import settings
 from commcheck._comm import watch
 from commcheck._guard.model.modes import modes
+from commcheck._status import recorder
 from commcheck._torch import after_default_group_changes, allows_guard, default_group, untraced
 
 _failed = False
@@ -41,6 +42,7 @@ def _start() -> None:
             return
         if not allows_guard():
             notices.torch_is_too_old(sys.modules["torch"].__version__)
+            recorder.replaces_guard = True
             after_default_group_changes(_watch)
             _watch()
             return

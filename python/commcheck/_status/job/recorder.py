@@ -25,7 +25,7 @@ from commcheck._native import host
 from commcheck._protocol import Answer, Question
 from commcheck._status.diagnosis import Certainty, RankStatus, Wait
 from commcheck._status.job import error_output, files, findings, loader_workers, runtime
-from commcheck._status.job.assessment import CLEAN_EXITS
+from commcheck._status.job.assessment import CLEAN_EXITS, TERMINATED
 from commcheck._status.job.call_log import read_calls
 from commcheck._status.job.model import FAULT, STALL, JobFinding, RankRecord
 from commcheck._status.job.progress import PLAIN, Standstill
@@ -34,6 +34,7 @@ from commcheck._status.job_id import Job
 from commcheck._status.watcher import Watcher
 
 current: RankRecorder | None = None
+replaces_guard = False  # it was asked for, but cannot run on this torch
 
 
 class RankRecorder:
@@ -67,6 +68,10 @@ class RankRecorder:
         self._ending.set()
         if self._exit_reason in CLEAN_EXITS:
             self._reports.reasons &= {FOR_GOOD, self._watcher.rank}
+        elif replaces_guard and self._exit_reason != TERMINATED:
+            # Without a guard, this is the only sign of a plain call's failure.
+            self._reports.reasons.add(FOR_GOOD)
+            self._reports.wake()
         self._write_error_file(deadline)
         findings.flush(deadline)
         self._reports.flush(deadline)
@@ -94,7 +99,7 @@ class RankRecorder:
 
     @property
     def _may_save(self) -> bool:
-        return self.guarded or self._reports.always
+        return self.guarded or replaces_guard or self._reports.always
 
     def _on_grave_finding(self) -> None:
         if self._may_save:
