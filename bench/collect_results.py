@@ -63,7 +63,7 @@ def main():
         os.chdir(directory)  # mmengine writes to the working directory
         times = run_ranks(functools.partial(compare, options=options), options.ranks, timeout=900)
     for name, seconds in times[0].items():
-        print(f"{name:28} {seconds:6.2f} s {seconds / times[0]['commcheck']:5.1f}x")
+        print(f"{name:28} {seconds:6.2f} s {times[0]['commcheck'] / seconds:5.2f}x")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ jobs:
       # Two jobs on one machine would spoil each other's timings.
       max-parallel: 1
       matrix:
-        torch: [2.8.0, 2.13.0]
+        torch: [2.4.1, 2.13.0]
     defaults:
       run:
         shell: bash

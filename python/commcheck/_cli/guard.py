@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--data",
         action="store_true",
-        help="check payloads: NaN fed into a reduction, and what arrives against what was sent",
+        help="also verify sums and the bytes that arrive, and warn of NaN in a reduction",
     )
     return parser
 
