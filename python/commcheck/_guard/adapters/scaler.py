@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from commcheck._guard.adapters.adapter import Adapter
 from commcheck._torch import untraced
-from commcheck._torch.interception import dispatch
 
 ADAPTER = Adapter("GradScaler", "torch", {})
 
@@ -43,6 +44,6 @@ def follow(scaled: Callable[[Any, Any], None], updated: Callable[[], None]) -> N
         for subclass in kind.__subclasses__():
             cover(subclass)
 
-    base = dispatch.GRAD_SCALER
+    base: Any = torch.amp.GradScaler
     cover(base)
     base.__init_subclass__ = classmethod(cover)

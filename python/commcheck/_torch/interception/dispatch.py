@@ -21,7 +21,6 @@ from commcheck._torch.plain_calls import runs_backward
 
 # Only a real call could show that, so this goes by a method that came in the same release.
 GLOO_GATHERS_ANY_LAYOUT = hasattr(dist.ProcessGroup, "get_group_store")
-GRAD_SCALER: Any = torch.amp.GradScaler
 
 _UNUSED_TAG = 0x7FFF_C0CC
 
