@@ -86,7 +86,7 @@ def test_on_the_first_call_only_a_watched_rank_can_answer(store, flags):
 
     results = launch(body, 4, store=store, abandon=[1, 2], timings=UNHURRIED)
     text = one_verdict(results, MissingRankError, [1, 2])
-    assert re.search(r"rank 1  .*alive; no finished call yet; now in\n.* dawdle\n", text)
+    assert re.search(r"rank 1  .*alive; no call seen to finish; now in\n.* dawdle\n", text)
     assert "rank 2  never joined" in text
 
 

@@ -119,7 +119,8 @@ def describe_rank(
     """What a rank is doing. It is absent from checked call `number`, and waits for `awaited`."""
     answer = status.answer
     if answer:
-        last = f"; last finished {answer['last']}" if answer["last"] else "; no finished call yet"
+        # Without the guard, a rank may have finished any number of plain calls.
+        last = f"; last finished {answer['last']}" if answer["last"] else "; no call seen to finish"
     else:
         last = f"; last seen in call {number - 1} or later" if number > 1 else ""
 
