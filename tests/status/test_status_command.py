@@ -180,6 +180,8 @@ def test_a_stalled_data_loader_shows_its_workers_stack(start, tmp_path, live):
             dist.barrier()
 
     def ask(flags, wait):
+        # Until rank 0's worker has started, that rank stands still in its loader too.
+        wait(lambda: "waiting in barrier" in command("status")[1])
         wait(lambda: "read_sample" in command("status")[1])
         return blamed(wait)
 
