@@ -157,8 +157,15 @@ void Call::fail(py::error_already_set& error) {
   continue_in("fail", error.value(), overwrites_input, midway_);
 }
 
+void Call::log_once() {
+  if (signature_ || resumed_) return;
+  const uint64_t number = PyLong_AsUnsignedLongLong(get(comm_, names().calls).ptr()) + 1;
+  host::log_call(number, {group_->sequence, PyUnicode_AsUTF8(name_.ptr()), "", view(site_)});
+}
+
 const py::object& Call::resumed() {
   if (!resumed_) {
+    log_once();
     resumed_ = helpers.all.attr("ResumedCall")(name_, comm_, timeout_, tag_, site_, started_);
     if (all_present_) resumed_.attr("note_all_present")();
   }
@@ -222,10 +229,7 @@ void Call::post_step(Step step, int64_t source, std::string_view payload) {
 }
 
 void Call::post(py::handle signature, int64_t source, std::string_view payload) {
-  if (!signature_) {
-    const uint64_t number = PyLong_AsUnsignedLongLong(get(comm_, names().calls).ptr()) + 1;
-    host::log_call(number, {group_->sequence, PyUnicode_AsUTF8(name_.ptr()), "", view(site_)});
-  }
+  log_once();
   signature_ = signature;
   source_ = source;
   payload_ = payload;

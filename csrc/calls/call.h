@@ -157,6 +157,7 @@ class Call {
   void end(bool made);
   void fail(py::error_already_set& error);
   void post(py::handle signature, int64_t source, std::string_view payload);
+  void log_once();
   bool await_on_host();
   bool await_on_links();
   py::object find_site();

@@ -81,8 +81,10 @@ def make_plain_calls(rank):
 
 
 @pytest.mark.ranks(2)
-def test_a_call_of_several_rounds_is_logged_once(rank):
+@pytest.mark.parametrize("delay", [0, 0.1])  # after which Python has resumed rank 0's call
+def test_a_call_of_several_rounds_is_logged_once(rank, delay):
     meet()
+    time.sleep(delay * rank)
     before = host.logged_calls()
     safe_broadcast_object(bytes(10_000))
     assert host.logged_calls() == before + 1

@@ -338,7 +338,6 @@ class ResumedCall(Call):
         self.site, self.started = site, started
         self.number = comm.calls = comm.calls + 1
         comm.active = self
-        log_call(self.number, comm.key, name, "", site)
 
 
 def sign_step(call: str, step: str, tag: str | int | None) -> bytes:
