@@ -77,5 +77,12 @@ def torchrun_lists_ended_ranks():
     )
 
 
+def torchrun_can_restart():
+    """In torch 2.3 it closes its rendezvous when it stops the workers."""
+    agent = find("LocalElasticAgent", "elastic.agent.server.local_elastic_agent")
+    stop = inspect.getsource(agent._shutdown)
+    return "is_restart" in stop or "rdzv_handler" not in stop
+
+
 def set_timeout(timeout, group=None):
     require(getattr(c10d, "_set_pg_timeout", None), "way to change a time-out")(timeout, group)

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import features
+
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
 # Its workers come from a server that has imported torch, which saves eight imports.
 TORCHRUN = """
@@ -52,6 +54,7 @@ def pairs(tmp_path_factory):
     return {name: [read(name, 0), read(name, 1)] for name in names}
 
 
+@features.needs(features.torchrun_can_restart(), "torchrun that can restart")
 def test_torchrun_restarts(tmp_path):
     workers = ["--nproc-per-node=2", "--max-restarts=3", "--run-path", "--start-method=forkserver"]
     store = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

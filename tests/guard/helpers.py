@@ -11,6 +11,7 @@ import torch.distributed as dist
 import commcheck
 import features
 from commcheck._base.timings import timings
+from commcheck._torch import gloo
 from commcheck.testing._launch import launch
 from waiting import wait_for
 
@@ -75,6 +76,15 @@ class ClaimsGpu(torch.Tensor):
     is_cpu, device = False, torch.device("cuda", 0)
 
 
+def complaints_in(log):
+    """Without the warning that `fully_shard` rightly draws on an old Gloo."""
+    return [
+        each
+        for each in re.findall("commcheck guard.*", log)
+        if not ("returns the sum" in each and gloo.only_sums("reduce_scatter_tensor"))
+    ]
+
+
 class Job:
     """Ranks that write one log, and order their steps by it and by named events."""
 
@@ -125,7 +135,7 @@ class Job:
     @property
     def complaints(self):
         """The guard's warnings and errors, one headline each."""
-        return re.findall("commcheck guard.*", self.log)
+        return complaints_in(self.log)
 
     def await_log(self, pattern):
         return wait_for(lambda: re.search(pattern, self.log))[0]

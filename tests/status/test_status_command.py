@@ -8,6 +8,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,7 +59,8 @@ def blamed(wait, *words):
 
 def busy_elsewhere(flags):
     secret = "a value of the program"
-    flags.wait(["asked"])
+    while not flags.are_set(["asked"]):  # A report shows only the last few of the user's frames.
+        time.sleep(0.01)
     return secret
 
 

@@ -136,7 +136,7 @@ def test_an_average_that_gloo_only_sums_is_a_warning_and_no_corruption(job):
 
     first, second = job.run(run, data=True)
     assert first == second == (2 if _torch.gloo.only_sums("reduce_scatter_tensor") else 1)
-    assert len(job.complaints) == first - 1
+    assert job.log.count("commcheck guard") == first - 1
 
 
 def test_calls_that_race_for_one_tensor_are_not_judged(job):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import commcheck
 from commcheck.testing._launch import launch
+from guard.helpers import complaints_in
 from guard.intercept import frameworks, healthy
 
 # Each adds to the last.
@@ -36,7 +37,7 @@ def bits(value):
 
 
 def said_by_guard(capsys):
-    return [line for line in capsys.readouterr().err.splitlines() if "commcheck guard" in line]
+    return complaints_in(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
