@@ -4,7 +4,6 @@ A program repeats the same few calls, and Python is slow in the cold caches betw
 kernel has each call planned once, and then only looks its route up.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from commcheck._torch.interception.registration import (
     number_of,
     redispatcher,
     register,
+    register_functional,
 )
 
 Launch = Callable[[], dist.Work | None]
@@ -54,7 +54,6 @@ _SCHEMAS_HAVE_ASYNC_OP = "async_op" in str(torch.ops.c10d.allreduce_.default._sc
 _MOST_ROUTES = 2048
 
 _library = torch.library.Library("c10d", "IMPL")  # the kernels live as long as this
-_functional = torch.library.Library("_c10d_functional", "IMPL")
 _routes: _Routes = {}
 
 
@@ -202,5 +201,4 @@ def follow_functional_waits(around: Callable[[torch.Tensor, Callable[[], Any]], 
     def kernel(keyset: Any, tensor: torch.Tensor) -> Any:
         return around(tensor, functools.partial(redispatch, keyset & BELOW_GUARD, tensor))
 
-    with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
-        register(_functional, "wait_tensor", kernel)
+    register_functional("wait_tensor", kernel)

@@ -3,7 +3,6 @@
 That is every reduction up to torch 2.8, and the factor of a pre-scaled sum. Callers leave a note.
 """
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -15,7 +14,11 @@ import torch.distributed as dist
 from commcheck._torch.dynamo import untraced
 from commcheck._torch.interception.dispatch import calling_frame
 from commcheck._torch.interception.operators import REDUCTIONS
-from commcheck._torch.interception.registration import BELOW_GUARD, redispatcher, register
+from commcheck._torch.interception.registration import (
+    BELOW_GUARD,
+    redispatcher,
+    register_functional,
+)
 from commcheck._torch.plain_calls import runs_backward
 
 _C: Any = torch._C
@@ -34,7 +37,6 @@ class _Note(threading.local):
 
 
 _note = _Note()
-_functional = torch.library.Library("_c10d_functional", "IMPL")  # its kernels live as long
 
 
 def overhear() -> None:
@@ -113,5 +115,4 @@ def _overhear_functional_collectives() -> None:
         if namespace == "_c10d_functional" and "." not in name:
             op = getattr(torch.ops._c10d_functional, name).default
             if [each.name for each in op._schema.arguments[1:2]] == ["reduce_op"]:
-                with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
-                    register(_functional, name, _noting(name, passing_on(redispatcher(op)), read))
+                register_functional(name, _noting(name, passing_on(redispatcher(op)), read))

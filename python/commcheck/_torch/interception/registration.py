@@ -1,5 +1,6 @@
 """Puts a kernel into the dispatcher, and passes a call on to the next one."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 _C: Any = torch._C
 _GUARD = _C.DispatchKey.BackendSelect
+_functional = torch.library.Library("_c10d_functional", "IMPL")  # its kernels live as long
 
 BELOW_GUARD = _C._dispatch_keyset_full_after(_GUARD)
 number_of: Callable[[Any], int] = getattr(
@@ -17,6 +19,11 @@ number_of: Callable[[Any], int] = getattr(
 def register(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """`kernel` gets the key set, and then the operator's arguments."""
     library.impl(name, kernel, _GUARD.name, with_keyset=True)
+
+
+def register_functional(name: str, kernel: Callable[..., Any]) -> None:
+    with contextlib.suppress(RuntimeError):  # Somebody else has a kernel there.
+        register(_functional, name, kernel)
 
 
 def redispatcher(op: Any) -> Callable[..., Any]:
