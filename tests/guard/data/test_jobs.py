@@ -87,10 +87,10 @@ def test_every_healthy_reduction_is_judged_and_passes(job, hosts):
             for name, reduce in reductions((torch.randn(9003) * 50).to(dtype), 3).items():
                 reduce().zero_()  # The program may use the result at once.
                 assert judged(), (name, dtype)
-        dist.all_reduce(
-            torch.randn(6), dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
-        )
-        assert judged()
+        for call, shape in ((dist.all_reduce, ()), (dist.reduce_scatter_tensor, (torch.ones(2),))):
+            op = dist.ReduceOp.AVG if features.gloo_has("avg") else dist.ReduceOp.SUM
+            call(*shape, torch.randn(6), op=op)
+            assert judged()
         dist.all_reduce(torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
         assert judged()
         dist.all_reduce(torch.tensor([torch.inf, rank]), dist.ReduceOp.MIN)
